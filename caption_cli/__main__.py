@@ -1,0 +1,5 @@
+import sys
+
+from caption_cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,79 @@
+"""Finds the command, runs it, and turns bad input into a message and exit status 2."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+# A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
+# Only the chosen one is imported, so that `--help` and `score` never wait for torch.
+COMMANDS = {
+    "demo": "train on synthetic pictures and caption new ones, in a few minutes",
+    "train": "train a captioner on your pictures or clips",
+    "caption": "caption files and folders",
+    "evaluate": "caption a split of a data set and score the captions",
+    "score": "score predictions against references",
+    "check": "say what a data set holds, and list its unusable files",
+    "supertag": "tag captions with CCG supertags, or score the tagger",
+    "download-tgif": "download the GIFs that a TGIF table lists",
+    "convert-i3d": "turn an I3D checkpoint into a backbone folder",
+}
+PACKAGES = ("caption_cli", "trainers", "dataset_scripts", "model_cards", "modeling_captioning", "caption_metrics")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = [_with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
+    _log_to_stderr()
+    try:
+        args = _parser(words[0] if words else "").parse_args(words)
+        return args.run(args)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError) as error:
+        if os.environ.get("CAPTIONER_TRACEBACK"):
+            raise
+        print(f"captioner: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("captioner: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="captioner", description="Train, use and score image and video captioners.")
+    parser.add_argument("--version", action="version", version=f"captioner {version('captioner')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        # No abbreviations: a flag added later would break the scripts that used one.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:
+            module = importlib.import_module(f"caption_cli.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _with_hyphens(word: str) -> str:
+    """`--output_dir=a_b` becomes `--output-dir=a_b`."""
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [_StderrHandler()]

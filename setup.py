@@ -1,0 +1,38 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+PACKAGES = ["caption_cli", "trainers", "dataset_scripts", "model_cards", "modeling_captioning", "caption_metrics"]
+
+setup(
+    name="captioner",
+    version="0.1.0",
+    description="Train image and video captioners from few captions, and score them without Java.",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=[pattern for name in PACKAGES for pattern in (name, f"{name}.*")]),
+    install_requires=[
+        "accelerate>=1.16,<2",
+        "av>=18",
+        "datasets>=5.2,<6",
+        "evaluate>=0.4.6,<1",
+        "filelock>=3.12",
+        "huggingface-hub>=2.8,<3",
+        "numpy>=2",
+        "pillow>=11",
+        "pyyaml>=6",
+        "safetensors>=0.8",
+        "tokenizers>=0.23",
+        "torch>=2.13,<3",
+        "tqdm>=4.66",
+        "transformers>=5.27,<6",
+        "xxhash>=3.4",
+    ],
+    extras_require={
+        "meteor": ["pycocoevalcap==1.2"],
+        "dev": ["build", "hypothesis", "mypy", "pycocoevalcap==1.2", "pytest", "ruff", "tensorboard"],
+    },
+    entry_points={"console_scripts": ["captioner = caption_cli.main:main"]},
+)
