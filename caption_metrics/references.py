@@ -1,0 +1,138 @@
+"""References prepared once, and a batch of captions set against them. Metrics and rewards both read a `Batch`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from caption_metrics.arrays import owners_of, ranges, runs, sorted_with_order, starts_of
+from caption_metrics.document_frequencies import DocumentFrequencies
+from caption_metrics.ngrams import NO_NGRAM, ORDERS, index_ngrams
+from caption_metrics.tokens import Tokens
+
+# Indexing this many items at a time bounds memory, and keeps each sort within the processor's cache.
+_BLOCK_ITEMS = 1024
+
+
+class References:
+    def __init__(
+        self, tokens: Tokens, per_item: np.ndarray, tokenizer: str, frequencies: DocumentFrequencies | None = None
+    ) -> None:
+        self.tokens = tokens
+        self.per_item = per_item  # (items,) how many references
+        self.firsts = starts_of(per_item)  # (items + 1,) the item's first reference
+        self.token_starts = starts_of(tokens.lengths)  # (references + 1,)
+        self.vocabulary = {word: number for number, word in enumerate(tokens.words)}
+        self.tokenizer = tokenizer
+        self.stored_frequencies = frequencies
+
+    @cached_property
+    def ngrams(self) -> "NgramIndex":
+        return NgramIndex(self)
+
+
+class NgramIndex:
+    """Every distinct (item, n-gram, reference), as one ascending integer, with the n-gram's count there.
+
+    The integer is `first reference of the item * table size + n-gram * references of the item + which reference`.
+    So an item's entries lie together in memory, and the references that hold one n-gram are one range.
+    """
+
+    def __init__(self, references: References) -> None:
+        tokens = references.tokens.split_at_inner_spaces()
+        self.per_item, self.firsts, self.lengths = references.per_item, references.firsts, tokens.lengths
+        self.table, numbers, counts = index_ngrams(tokens, owners_of(self.per_item))
+        own = DocumentFrequencies(self.table, counts, len(self.per_item), references.tokenizer)
+        self.frequencies = references.stored_frequencies or own
+        weights = self._weights_by_number(tokens, numbers)
+
+        keys = np.empty(np.count_nonzero(numbers != NO_NGRAM), np.int64)
+        counts = np.empty(len(keys), np.min_scalar_type(self.lengths.max()))
+        self.norms = np.empty((len(self.lengths), ORDERS))  # of each reference's weighted n-gram vector
+        token_starts, filled = starts_of(self.lengths), 0
+        for start in range(0, len(self.per_item), _BLOCK_ITEMS):
+            items = np.arange(start, min(start + _BLOCK_ITEMS, len(self.per_item)))
+            block = slice(self.firsts[start], self.firsts[items[-1] + 1])
+            block_numbers = numbers[:, token_starts[block.start] : token_starts[block.stop]]
+            new_keys, new_counts, self.norms[block] = self._index_block(items, block, block_numbers, weights)
+            keys[filled : filled + len(new_keys)], counts[filled : filled + len(new_keys)] = new_keys, new_counts
+            filled += len(new_keys)
+        self.keys, self.counts = keys[:filled], counts[:filled]
+
+    def _weights_by_number(self, tokens: Tokens, numbers: np.ndarray) -> np.ndarray:
+        if self.frequencies.table is self.table:
+            return self.frequencies.weights(np.arange(self.table.size))
+        weights, present = np.empty(self.table.size), numbers != NO_NGRAM
+        weights[numbers[present]] = self.frequencies.weights(self.frequencies.table.numbers(tokens)[present])
+        return weights
+
+    def _index_block(
+        self, items: np.ndarray, block: slice, numbers: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        reference_at = owners_of(self.lengths[block])
+        item_at = items.repeat(self.per_item[items])[reference_at]
+        first_at = self.firsts[item_at] - block.start
+        keys = numbers * self.per_item[item_at] + (first_at * self.table.size + reference_at - first_at)
+        present = numbers != NO_NGRAM
+        keys, ascending = sorted_with_order(keys[present])
+        starts, counts = runs(keys)
+        chosen = ascending[starts]
+        cells = (reference_at * ORDERS + np.arange(ORDERS)[:, None])[present][chosen]
+        squares = (counts * weights[numbers[present][chosen]]) ** 2
+        norms = np.sqrt(np.bincount(cells, squares, (block.stop - block.start) * ORDERS))
+        return keys[starts] + block.start * self.table.size, counts, norms.reshape(-1, ORDERS)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A batch's distinct (caption, n-gram) entries, and each match of one with a reference of the caption's item."""
+
+    lengths: np.ndarray  # (captions,)
+    captions: np.ndarray  # (entries,)
+    orders: np.ndarray  # (entries,) 0 for unigrams
+    counts: np.ndarray  # (entries,)
+    weights: np.ndarray  # (entries,) inverse document frequency
+    matched_entries: np.ndarray  # (matches,) ascending
+    matched_references: np.ndarray  # (matches,)
+    matched_counts: np.ndarray  # (matches,) in the reference
+
+
+class Batch:
+    """Caption i is set against the references of `items[i]`."""
+
+    def __init__(self, references: References, items: np.ndarray, tokens: Tokens) -> None:
+        self.references = references
+        self.items = items
+        self.tokens = tokens
+
+    @cached_property
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The caption and the reference of every pair to compare, and each caption's first pair."""
+        sizes = self.references.per_item[self.items]
+        return owners_of(sizes), ranges(self.references.firsts[self.items], sizes), starts_of(sizes)[:-1]
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        index, tokens = self.references.ngrams, self.tokens.split_at_inner_spaces()
+        numbers = index.table.numbers(tokens)
+        caption_at = owners_of(tokens.lengths)
+        places = (numbers.ravel() != NO_NGRAM).nonzero()[0]
+        keys = numbers + caption_at * (int(numbers.max(initial=0)) + 1)
+        keys, ascending = sorted_with_order(keys.take(places))
+        starts, counts = runs(keys)
+        places = places[ascending[starts]]
+        orders, positions = np.divmod(places, max(1, len(caption_at)))
+        captions, ngrams = caption_at[positions], numbers.take(places)
+        stored = index.frequencies.table
+        weights = index.frequencies.weights(ngrams if stored is index.table else stored.numbers(tokens).take(places))
+
+        known = (ngrams < index.table.size).nonzero()[0]
+        items = self.items[captions[known]]
+        firsts, sizes = index.firsts[items], index.per_item[items]
+        lowest = firsts * index.table.size + ngrams[known] * sizes
+        begins = index.keys.searchsorted(lowest)
+        found = index.keys.searchsorted(lowest + sizes) - begins
+        rows = ranges(begins, found)
+        references = index.keys[rows] + (firsts - lowest).repeat(found)
+        matches = known.repeat(found), references, index.counts[rows].astype(np.int64)
+        return Overlap(tokens.lengths, captions, orders, counts, weights, *matches)

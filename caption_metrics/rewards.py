@@ -1,0 +1,75 @@
+"""Metrics as rewards for reinforcement learning: references prepared once, a batch scored at a time."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import repeat
+
+import numpy as np
+
+from caption_metrics.inputs import flatten_references
+from caption_metrics.metrics import METRICS
+from caption_metrics.references import Batch, References
+from caption_metrics.tokenizers import split_captions
+from caption_metrics.tokens import Tokens
+
+_METRIC_OF = {"cider_d": "cider_d", "rouge_l": "rouge_l"} | {f"bleu_{order}": "bleu" for order in (1, 2, 3, 4)}
+_TERM = re.compile(r"(?:(?P<weight>[\d.]+(?:e-?\d+)?)\s*\*\s*)?(?P<name>\w+)")
+
+
+def parse_reward(spec: str) -> dict[str, float]:
+    """The weight of each score in a reward such as "cider_d+0.5*bleu_4"."""
+    weights: dict[str, float] = {}
+    for term in str(spec).lower().split("+"):
+        match = _TERM.fullmatch(term.strip())
+        try:
+            weight = float(match["weight"] or 1) if match else math.nan
+        except ValueError:
+            weight = math.nan
+        if not match or match["name"] not in _METRIC_OF or not math.isfinite(weight):
+            raise ValueError(
+                f"cannot read {term.strip()!r} in the reward {spec!r}: use one of {', '.join(_METRIC_OF)}, "
+                "or a weighted sum such as cider_d+0.5*bleu_4"
+            )
+        weights[match["name"]] = weights.get(match["name"], 0.0) + weight
+    if not any(weights.values()):
+        raise ValueError(f"the reward {spec!r} is always 0: give a score a weight above 0")
+    return weights
+
+
+def prepare_reward(spec: str, references: Sequence[Sequence[str]], tokenizer: str = "ptb") -> "Reward":
+    """A reward against the raw training captions of each input, which also give the document frequencies."""
+    weights = parse_reward(spec)
+    captions, per_item = flatten_references(references)
+    tokens = Tokens.of(split_captions(captions, tokenizer, independent=True), repeat(True))
+    reward = Reward(weights, References(tokens, per_item, tokenizer))
+    # Builds the indexes that these scores need now, so that the first training step does not.
+    reward([0], [""], [True])
+    return reward
+
+
+class Reward:
+    def __init__(self, weights: dict[str, float], references: References) -> None:
+        self._weights = weights
+        self._metrics = list(dict.fromkeys(_METRIC_OF[name] for name in weights))
+        self._references = references
+
+    def __call__(self, items: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> np.ndarray:
+        """The unscaled reward of each raw caption, against the references of the input `items[i]`.
+
+        References end with an end token, and so does a caption that has `ended`. Without it, a model learns to
+        stop in mid-phrase, on n-grams such as "with a" that often match.
+        """
+        if not len(items) == len(captions) == len(ended):
+            raise ValueError(f"got {len(items)} items, {len(captions)} captions and {len(ended)} ends: give one each")
+        if not len(items):
+            return np.zeros(0)
+        indices, inputs = np.asarray(items, np.int64), len(self._references.per_item)
+        if indices.min() < 0 or indices.max() >= inputs:
+            raise ValueError(f"items must be from 0 to {inputs - 1}, but run from {indices.min()} to {indices.max()}")
+        tokens = Tokens.of(split_captions(captions, self._references.tokenizer, independent=True), ended)
+        batch = Batch(self._references, indices, tokens)
+        scores: dict[str, np.ndarray] = {}
+        for name in self._metrics:
+            scores |= METRICS[name].aggregate(METRICS[name].statistics(batch))
+        return sum((weight * scores[name] for name, weight in self._weights.items()), np.zeros(len(indices)))

@@ -1,0 +1,191 @@
+"""Raw captions in, publishable scores out."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from caption_metrics import significance
+from caption_metrics.document_frequencies import DocumentFrequencies
+from caption_metrics.inputs import as_list, flatten_references
+from caption_metrics.meteor_process import MeteorError, require_meteor, why_unavailable
+from caption_metrics.metrics import METRICS, WITHOUT_JAVA, parse_metrics
+from caption_metrics.references import Batch, References
+from caption_metrics.tokenizers import split_captions, suggest_tokenizer
+from caption_metrics.tokens import Tokens
+
+# Raised whenever the same captions could get another score.
+SCORER_VERSION = 1
+_SCALE = 100
+
+_logger = logging.getLogger(__name__)
+
+
+def score(
+    predictions: Sequence[str],
+    references: Sequence[Sequence[str]],
+    metrics: str | Iterable[str] | None = None,
+    *,
+    tokenizer: str = "ptb",
+    document_frequencies: DocumentFrequencies | str | os.PathLike[str] | None = None,
+    end_token: bool = False,
+    per_item: bool = False,
+    intervals: bool = False,
+    baseline: Sequence[str] | None = None,
+    confidence: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Scores raw captions on the ×100 scale of papers; returns each score, `count` and `signature`.
+
+    Args:
+        predictions: One caption for each item.
+        references: One or more captions for each item.
+        metrics: Any of "bleu", "rouge_l", "cider_d" and "meteor". By default all, less METEOR if it cannot run.
+        tokenizer: "ptb", "words", "characters", "whitespace", or "auto" to go by the references' script.
+        document_frequencies: A table for CIDEr-D, or its path. By default they are counted in `references`.
+        end_token: Count a token at the end of every caption, as rewards do and papers do not.
+        per_item: Add `per_item`: each score for each item.
+        intervals: Add `intervals`: each score's bootstrap interval, as [low, high].
+        baseline: Another system's captions of the same items. Adds `comparison`: for each score the `baseline`'s,
+            the `difference` from it, that difference's `interval`, and a paired test's two-sided `p_value`.
+        confidence: Of the intervals.
+        resamples: For the intervals and the test.
+        seed: For the intervals and the test.
+    """
+    names = _choose_metrics(metrics, end_token)
+    significance.check_resampling(confidence, resamples, seed)
+    captions, sizes = flatten_references(references)
+    systems = [_one_per_item(predictions, "predictions", len(sizes))]
+    if baseline is not None:
+        systems.append(_one_per_item(baseline, "baseline", len(sizes)))
+    if document_frequencies is not None and not isinstance(document_frequencies, DocumentFrequencies):
+        document_frequencies = DocumentFrequencies.load(document_frequencies)
+    if document_frequencies and end_token:
+        raise ValueError("stored document frequencies do not count the end token: leave out one of the two")
+    tokenizer = choose_tokenizer(tokenizer, captions, document_frequencies)
+    if "cider_d" in names and (document_frequencies.documents if document_frequencies else len(sizes)) == 1:
+        _logger.warning(
+            "CIDEr-D is 0 for one item alone: it ignores n-grams that every item's references hold. Score more "
+            "items, or give stored document frequencies (--document-frequencies, or document_frequencies=)."
+        )
+
+    def encode(texts: Sequence[str]) -> Tokens:
+        return Tokens.of(split_captions(texts, tokenizer), repeat(True) if end_token else None)
+
+    prepared = References(encode(captions), sizes, tokenizer, document_frequencies)
+    batches = [Batch(prepared, np.arange(len(sizes)), encode(system)) for system in systems]
+    statistics = _statistics(names, batches, meteor_is_optional=metrics is None)
+
+    result: dict[str, Any] = {}
+    for name, own in statistics.items():
+        result |= _scaled(METRICS[name].aggregate(own[0].sum(0)))
+    result |= {"count": len(sizes), "signature": _signature(prepared, end_token)}
+    if intervals or baseline is not None:
+        result["signature"] += f"|confidence:{confidence:g}|resamples:{resamples}|seed:{seed}"
+    for name, own in statistics.items():
+        metric = METRICS[name]
+        if per_item:
+            result.setdefault("per_item", {}).update(_scaled(metric.aggregate(own[0])))
+        if intervals:
+            result.setdefault("intervals", {}).update(_intervals(name, own[0], confidence, resamples, seed))
+        if baseline is not None:
+            result.setdefault("comparison", {}).update(_compare(name, own[0], own[1], confidence, resamples, seed))
+    return result
+
+
+def choose_tokenizer(asked: str, references: Sequence[str], frequencies: DocumentFrequencies | None = None) -> str:
+    """Resolves "auto", and objects to a tokenizer that does not suit the text or the stored table."""
+    if frequencies:
+        if asked not in ("auto", frequencies.tokenizer):
+            raise ValueError(
+                f"the document frequencies were counted with the tokenizer {frequencies.tokenizer!r}, not {asked!r}: "
+                "score with that one, or count them again"
+            )
+        return frequencies.tokenizer
+    suggested = suggest_tokenizer(references)
+    if asked == "auto":
+        if suggested != "ptb":
+            _logger.info("Scoring with the tokenizer %r, which suits the references' script.", suggested)
+        return suggested
+    if asked == "ptb" and suggested != "ptb":
+        _logger.warning("The tokenizer 'ptb' is made for English; %r suits the references' script.", suggested)
+    return asked
+
+
+def _choose_metrics(metrics: str | Iterable[str] | None, end_token: bool) -> list[str]:
+    if metrics is None:
+        if end_token:
+            return list(WITHOUT_JAVA)
+        if reason := why_unavailable():
+            _logger.warning("METEOR is left out: %s.", reason)
+        return list(WITHOUT_JAVA if reason else METRICS)
+    names = parse_metrics(metrics)
+    if "meteor" in names:
+        if end_token:
+            raise ValueError("METEOR cannot count the end token: leave out one of the two")
+        require_meteor()
+    return names
+
+
+def _one_per_item(captions: Sequence[str], name: str, items: int) -> list[str]:
+    captions = as_list(captions, name)
+    if len(captions) != items:
+        raise ValueError(f"{name} has {len(captions)} captions, but references has {items} items: give one for each")
+    return captions
+
+
+def _statistics(names: list[str], batches: list[Batch], meteor_is_optional: bool) -> dict[str, list[np.ndarray]]:
+    statistics = {}
+    for name in names:
+        try:
+            statistics[name] = [METRICS[name].statistics(batch) for batch in batches]
+        except MeteorError as error:
+            if not meteor_is_optional:
+                raise
+            _logger.warning("METEOR is left out: %s.", error)
+    return statistics
+
+
+def _scaled(scores: dict[str, np.ndarray]) -> dict[str, Any]:
+    return {name: (_SCALE * values).tolist() for name, values in scores.items()}
+
+
+def _intervals(name: str, own: np.ndarray, confidence: float, resamples: int, seed: int) -> dict[str, list[float]]:
+    resampled = significance.bootstrap(METRICS[name], own, resamples, seed)
+    return {key: significance.percentile_interval(_SCALE * values, confidence) for key, values in resampled.items()}
+
+
+def _compare(
+    name: str, own: np.ndarray, other: np.ndarray, confidence: float, resamples: int, seed: int
+) -> dict[str, dict[str, Any]]:
+    metric = METRICS[name]
+    ours, theirs = (_scaled(metric.aggregate(system.sum(0))) for system in (own, other))
+    ours_resampled, theirs_resampled = (significance.bootstrap(metric, each, resamples, seed) for each in (own, other))
+    return {
+        key: {
+            "baseline": theirs[key],
+            "difference": ours[key] - theirs[key],
+            "interval": significance.percentile_interval(
+                _SCALE * (ours_resampled[key] - theirs_resampled[key]), confidence
+            ),
+            "p_value": p_value,
+        }
+        for key, p_value in significance.paired_p_values(metric, own, other, resamples, seed).items()
+    }
+
+
+def _signature(references: References, end_token: bool) -> str:
+    fewest, most = references.per_item.min(), references.per_item.max()
+    stored = references.stored_frequencies
+    parts = {
+        "version": SCORER_VERSION,
+        "tokenizer": references.tokenizer,
+        "references": fewest if fewest == most else f"{fewest}-{most}",
+        "df": f"stored-{stored.documents}-{stored.fingerprint}" if stored else "scored-set",
+        "end-token": "yes" if end_token else "no",
+    }
+    return "|".join(f"{name}:{value}" for name, value in parts.items())
