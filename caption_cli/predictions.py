@@ -17,7 +17,7 @@ def check_predictions_path(path: str | os.PathLike[str]) -> None:
 
 
 def write_predictions(path: str | os.PathLike[str], ids: Sequence[str], captions: Sequence[str]) -> None:
-    """Writes `{"image_id", "caption"}` records: a list, as the COCO server takes it, to .json; a line each to .jsonl."""
+    """Writes `{"image_id", "caption"}` records: to .json a list, as the COCO server takes it; to .jsonl, lines."""
     check_predictions_path(path)
     as_integers = all(_COCO_ID.fullmatch(str(name)) for name in ids)
     records = [

@@ -6,7 +6,7 @@ from caption_metrics.inputs import as_list
 from caption_metrics.tokenizers import split_captions
 
 # English words that all but never end a caption. Particles ("lying down", "a hat on", "passing by") often do.
-_DANGLING = frozenset("a an the and or but of with at to from into onto for their its while is are".split())
+_DANGLING = frozenset("a an the and or but of with at to from into onto for their its while is are".split())  # noqa: SIM905
 
 
 def diagnose(

@@ -51,7 +51,7 @@ class NgramTable:
 
 
 def index_ngrams(tokens: Tokens, documents: np.ndarray) -> tuple[NgramTable, np.ndarray, np.ndarray]:
-    """A corpus's table, its `numbers`, and how many documents hold each n-gram. `documents` ascends, one per caption."""
+    """A corpus's table, its `numbers`, and how many documents hold each n-gram. Captions' `documents` ascend."""
     numbers = np.full((ORDERS, len(tokens.ids)), NO_NGRAM, np.int32)
     document_at = documents.astype(np.int32).repeat(tokens.lengths)
     room = _room(tokens)

@@ -1,38 +1,49 @@
 """Penn Treebank tokens as pycocoevalcap gives them: lower case, without most punctuation."""
 
 import re
-import unicodedata
 from itertools import chain
 
-from caption_metrics import ptb_rules
+from caption_metrics import ptb_words as words
+from caption_metrics.ptb_characters import shape_of
+from caption_metrics.ptb_rules import any_of, rules
 
-# Brackets stay: the reference lists them in capitals and compares after lower-casing.
+# Brackets stay: the reference lists them in capitals, and compares after lower-casing.
 _DROPPED = frozenset(["", "''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
-_LINE_BREAKS = re.compile(r"[\n\r\v\f\u2028\u2029]")
-_PLAIN_WORD = re.compile(r"([A-Za-z]+)[.,]?(?=[ \n]|\Z)")
+_LINE_BREAKS = re.compile("[\n\r\v\f\u2028\u2029]")
+_ABBREVIATIONS = [*words.CLOSING_ABBREVIATIONS, *words.LEADING_ABBREVIATIONS, *words.NUMBERING_ABBREVIATIONS]
+# Nearly all text is such words, which need no rule: letters, perhaps with a comma or a stop that abbreviates nothing.
+_PLAIN_WORD = re.compile(
+    rf"(?!{any_of(words.FUSED_WORDS)}|(?:{any_of(_ABBREVIATIONS)}|.)\.)([A-Za-z]+)[.,]?(?=[ \n]|\Z)"
+)
+# What a rule can read across a space: a tag, an initial, "No. 5", "1 1/2", a telephone number, a spaced ellipsis.
+_SEES_NEIGHBOURS = re.compile(
+    rf"<|(?:(?<![A-Za-z])[A-Za-z]|{any_of(words.NUMBERING_ABBREVIATIONS)})\.\s*\Z|\A(?:\d+[\\/⁄]|\d\d\d|\.\.*\d)"
+)
 _REMEMBERED_CHUNKS = 200_000
 
 
-def split(caption: str, following: str | None = None) -> list[str]:
-    """The tokens of a caption. `following` is the next caption of the corpus, if there is one."""
+def split(caption: str, following: str | None = "") -> list[str]:
+    """The tokens of a caption. `following` is the next caption of the corpus, or None after the last."""
+    if following is None:
+        return scan(caption, None)
     try:
         return list(chain.from_iterable(map(_tokens_of_chunk, caption.split(" "))))
     except _NeedsContext:
         return scan(caption, following)
 
 
-def scan(caption: str, following: str | None = None) -> list[str]:
-    """`split` without its memory of chunks: at each position, the rule with the longest match wins."""
+def scan(caption: str, following: str | None) -> list[str]:
+    """The same tokens as `split`, read from left to right with nothing remembered."""
     text = _LINE_BREAKS.sub(" ", caption)
     end = len(text)
     if following is not None:
         text += "\n" + _LINE_BREAKS.sub(" ", following) + "\n"
-    shape = text if text.isascii() else text.translate(_SHAPES)
+    shape = shape_of(text)
     tokens, position = [], 0
     while position < end:
         if text[position] == " ":
             position += 1
-        elif (plain := _PLAIN_WORD.match(shape, position)) and ptb_rules.is_ordinary(plain[0]):
+        elif plain := _PLAIN_WORD.match(shape, position):
             tokens.append(plain[1].lower())
             position = plain.end()
         else:
@@ -45,24 +56,15 @@ def scan(caption: str, following: str | None = None) -> list[str]:
 def _longest_match(text: str, shape: str, position: int) -> tuple[str, int]:
     """The token at a position, and where it ends. A character that no rule knows gives no token."""
     best, reach = None, position
-    for pattern, spell in ptb_rules.rules():
+    for pattern, spelling in rules():
         match = pattern.match(shape, position)
         if match and match.end() > reach:
-            best, reach = (match, spell), match.end()
+            best, reach = (match, spelling), match.end()
     if best is None:
         return "", position + 1
-    match, spell = best
+    match, spelling = best
     end = match.end(match.lastindex or 0)
-    return spell(text[position:end]).lower(), end
-
-
-class _Shapes(dict[int, str]):
-    """Replaces each letter, mark and digit beyond ASCII by one of its kind, which keeps the rules short."""
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        self[code] = ptb_rules.shape_of(character, unicodedata.category(character))
-        return self[code]
+    return spelling(text[position:end]).lower().rstrip(), end
 
 
 class _NeedsContext(Exception):
@@ -73,9 +75,9 @@ class _Chunks(dict[str, list[str]]):
     """The tokens of what stands between two spaces. Captions repeat few such chunks, so each is scanned once."""
 
     def __missing__(self, chunk: str) -> list[str]:
-        if chunk.isascii() and chunk.isalpha() and ptb_rules.is_ordinary(chunk):
-            tokens = [chunk.lower()]
-        elif ptb_rules.SEES_NEIGHBOURS.search(chunk):
+        if plain := _PLAIN_WORD.fullmatch(chunk):
+            tokens = [plain[1].lower()]
+        elif _SEES_NEIGHBOURS.search(chunk):
             raise _NeedsContext
         else:
             tokens = scan(chunk, "")
@@ -85,5 +87,4 @@ class _Chunks(dict[str, list[str]]):
         return tokens
 
 
-_SHAPES = _Shapes()
 _tokens_of_chunk = _Chunks().__getitem__

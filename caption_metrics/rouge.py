@@ -52,7 +52,7 @@ def _common_lengths(batch: Batch, captions: np.ndarray, references: np.ndarray, 
 def _match_masks(
     batch: Batch, captions: np.ndarray, references: np.ndarray, dtype: type
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each token of each pair's reference, a bit wherever the caption has that word; and the references' lengths."""
+    """For each token of each pair's reference, a bit wherever the caption has that word. Also their lengths."""
     corpus, tokens = batch.references, batch.tokens
     width = len(corpus.vocabulary) + len(tokens.words)
     caption_at = owners_of(tokens.lengths)

@@ -30,7 +30,7 @@ def split_captions(captions: Sequence[str], tokenizer: str, *, independent: bool
     check_tokenizer(tokenizer)
     _check_captions(captions)
     if tokenizer == "ptb":
-        following = repeat(None) if independent else chain(islice(captions, 1, None), [None])
+        following = repeat("") if independent else chain(islice(captions, 1, None), [None])
         return map(ptb.split, captions, following)
     if tokenizer == "whitespace":
         return map(str.split, captions)
