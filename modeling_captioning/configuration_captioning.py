@@ -1,0 +1,142 @@
+"""Configurations of the two captioners."""
+
+import dataclasses
+import difflib
+from typing import Any, ClassVar, Literal
+
+from huggingface_hub.dataclasses import strict
+from transformers import AutoConfig, PreTrainedConfig
+
+from .configuration_i3d import I3DConfig
+
+FORMAT_VERSION = 1
+
+_KEYS_OF_TRANSFORMERS = {
+    "attn_implementation",
+    "auto_map",
+    "custom_pipelines",
+    "experts_implementation",
+    "model_type",
+    "name_or_path",
+    "num_labels",
+    "output_attentions",
+    "torch_dtype",
+    "use_cache",
+}
+
+
+class CaptionerConfig(PreTrainedConfig):
+    """What both captioners share.
+
+    Args:
+        vision_config: The backbone's configuration.
+        backbone_name: Where the backbone's weights came from, for the model card.
+        feature_size: Channels of the backbone's output.
+        pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
+        train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
+        feature_dropout: Dropout on the backbone's features.
+        embedding_dropout: Dropout on word embeddings.
+        dropout: Dropout before the output layer.
+    """
+
+    sub_configs: ClassVar[dict[str, Any]] = {"vision_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    format_version: int = FORMAT_VERSION
+    vision_config: dict | PreTrainedConfig | None = None
+    backbone_name: str | None = None
+    feature_size: int = 2048
+    pooling: Literal["pooler", "first", "mean"] = "pooler"
+    train_backbone: bool = False
+    vocab_size: int = 10000
+    pad_token_id: int = 0
+    bos_token_id: int = 1
+    eos_token_id: int = 2
+    unk_token_id: int = 3
+    embedding_size: int = 512
+    hidden_size: int = 512
+    feature_dropout: float | int = 0.5
+    embedding_dropout: float | int = 0.2
+    dropout: float | int = 0.5
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This model was saved in format {self.format_version}, and this version of captioner reads formats "
+                f"up to {FORMAT_VERSION}. Upgrade captioner, or load the model with trust_remote_code=True."
+            )
+        self._refuse_unknown_keys(kwargs)
+        self._refuse_impossible_values()
+        if not isinstance(self.vision_config, PreTrainedConfig):
+            self.vision_config = _backbone_config(**(self.vision_config or {"model_type": "resnet"}))
+        super().__post_init__(**kwargs)
+
+    def _refuse_unknown_keys(self, given: dict[str, Any]) -> None:
+        names = [field.name for field in dataclasses.fields(self)]
+        for key in given:
+            if key in _KEYS_OF_TRANSFORMERS or key.startswith("_"):
+                continue
+            similar = difflib.get_close_matches(key, names, n=1, cutoff=0.8)
+            # Another version of transformers may have added keys of its own to a saved file.
+            if similar or self.transformers_version is None:
+                hint = f" Did you mean {similar[0]!r}?" if similar else ""
+                raise ValueError(f"{type(self).__name__} has no setting {key!r}.{hint}")
+
+    def _refuse_impossible_values(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("dropout") and not 0 <= value < 1:
+                raise ValueError(f"{name} is {value}, but it is a probability: use at least 0 and less than 1.")
+            if name.endswith("_size") and value < 1:
+                raise ValueError(f"{name} is {value}, but it must be 1 or more.")
+            if name.endswith("_weight") and value < 0:
+                raise ValueError(f"{name} is {value}, but a loss weight must be 0 or more.")
+
+    @property
+    def unspoken_token_ids(self) -> list[int]:
+        """Tokens that the model reads but never writes."""
+        return [self.pad_token_id, self.bos_token_id, self.unk_token_id]
+
+
+def _backbone_config(model_type: str, **settings: Any) -> PreTrainedConfig:
+    # Code loaded from a model folder registers nothing with the Auto classes.
+    if model_type == I3DConfig.model_type:
+        return I3DConfig(**settings)
+    return AutoConfig.for_model(model_type, **settings)
+
+
+@strict
+class LstmCaptionerConfig(CaptionerConfig):
+    """The captioner of Chen et al. (2021): one pooled feature starts an LSTM. See `CaptionerConfig` for the rest."""
+
+    model_type = "lstm-captioner"
+
+
+@strict
+class MlaicConfig(CaptionerConfig):
+    """The multi-task captioner of Zhao et al. (2018). See `CaptionerConfig` for the shared settings.
+
+    Args:
+        hidden_size: Units of the language LSTM.
+        attention_lstm_size: Units of the attention LSTM.
+        attention_size: Width of the layer that scores each cell of the grid.
+        grid_size: Cells along each side of the grid.
+        object_names: The object categories. With none, there is no classifier and no gate ("w/o object").
+        object_words: Pairs of a category's index and a token that names it.
+        tag_names: The supertags. With none, there is no tag head and no tag feedback ("w/o syntax").
+        object_weight, word_weight, tag_weight: The lambdas of Eq. 13.
+        supervised_weight: The beta of Eq. 16: the share of Eq. 13 that stays in the loss during RL.
+    """
+
+    model_type = "mlaic"
+
+    attention_lstm_size: int = 1000
+    attention_size: int = 512
+    tag_embedding_size: int = 100
+    grid_size: int = 14
+    object_names: list[str] | None = None
+    object_words: list[list[int]] | None = None
+    tag_names: list[str] | None = None
+    object_weight: float | int = 0.2
+    word_weight: float | int = 0.7
+    tag_weight: float | int = 0.1
+    supervised_weight: float | int = 0.005

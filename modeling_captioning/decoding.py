@@ -1,0 +1,77 @@
+"""Greedy decoding and sampling, for every model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .decoder_state import Decoded, DecoderState, StepwiseModel
+
+# Takes the tokens so far, with the start token, and the next token's scores; returns new scores.
+Constraints = Callable[[Tensor, Tensor], Tensor]
+
+
+def decode(
+    model: StepwiseModel,
+    state: DecoderState,
+    max_steps: int,
+    samples: int = 0,
+    greedy: bool = False,
+    constraints: Constraints | None = None,
+) -> Decoded:
+    """Writes, for each input of a first state, `samples` sampled captions and then, if asked, the greedy one."""
+    config, width, device = model.config, samples + greedy, state.slots.device
+    state = state.fan_out(width)
+    words = torch.full((len(state.slots), max_steps + 1), config.pad_token_id, device=device)
+    words[:, 0] = config.bos_token_id
+    tags: Tensor | None = None
+    scores = torch.zeros(len(words), device=device)
+    ended = torch.zeros(len(words), dtype=torch.bool, device=device)
+    # Drawn ahead, so that a caption does not depend on when the others end.
+    chances = torch.rand(len(words), max_steps, device=device) if samples else None
+
+    for position in range(max_steps):
+        rows = state.slots
+        last_tags = None if tags is None else tags[rows, position - 1]
+        logits, tag_logits, state = model.step(state, words[rows, position], last_tags)
+        if constraints is not None:
+            logits = constraints(words[rows, : position + 1], logits)
+        probabilities = logits.softmax(-1)
+        chosen = logits.max(-1).indices if chances is None else _draw(probabilities, chances[rows, position])
+        if samples and greedy:
+            chosen = torch.where(rows % width == samples, logits.max(-1).indices, chosen)
+
+        writing = ~ended[rows]
+        words[rows, position + 1] = chosen.where(writing, config.pad_token_id)
+        scores[rows] += probabilities.gather(1, chosen[:, None])[:, 0].log().where(writing, 0)
+        ended[rows] |= chosen == config.eos_token_id
+        if tag_logits is not None:
+            tags = torch.zeros_like(words[:, 1:]) if tags is None else tags
+            tags[rows, position] = tag_logits.argmax(-1).where(writing, 0)
+
+        if worth_pruning(position, device):
+            unfinished = (~ended[rows]).nonzero()[:, 0]
+            if len(unfinished) == 0:
+                break
+            if len(unfinished) < len(rows):
+                state = state.keep(unfinished)
+
+    steps = position + 1
+    return Decoded(
+        words[:, 1 : steps + 1].unflatten(0, (-1, width)),
+        None if tags is None else tags[:, :steps].unflatten(0, (-1, width)),
+        scores.view(-1, width),
+    )
+
+
+def worth_pruning(position: int, device: torch.device) -> bool:
+    """Dropping finished captions makes the host wait for an accelerator, so there it is done now and then."""
+    return device.type == "cpu" or position % 8 == 7
+
+
+def _draw(probabilities: Tensor, chances: Tensor) -> Tensor:
+    """Inverts the cumulative distribution, which takes a CPU half the time of `torch.multinomial`."""
+    cumulative = probabilities.cumsum(-1)
+    # The target lies in (0, total], so the first token that reaches it has a probability above zero.
+    target = (1 - chances[:, None]) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, target)[:, 0].clamp_(max=probabilities.shape[1] - 1)

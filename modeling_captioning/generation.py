@@ -1,0 +1,127 @@
+"""Reads a `GenerationConfig`, refuses what the decoders cannot honour, and runs the right one."""
+
+import copy
+from typing import Any
+
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    MinNewTokensLengthLogitsProcessor,
+    NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from .beam_search import beam_search
+from .decoder_state import Decoded, DecoderState, StepwiseModel
+from .decoding import decode
+
+# The defaults leave the model's distribution as it is; those of transformers sample from the top 50.
+_DEFAULTS: dict[str, Any] = {
+    "max_new_tokens": None,
+    "max_length": 21,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "num_beams": 1,
+    "length_penalty": 1.0,
+    "num_return_sequences": 1,
+    "no_repeat_ngram_size": 0,
+    "repetition_penalty": 1.0,
+    "suppress_tokens": None,
+    "return_dict_in_generate": False,
+}
+_WITHOUT_EFFECT = {"bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"}
+_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "top_k": 0}
+
+
+def resolve_options(
+    saved: GenerationConfig, given: GenerationConfig | None, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Merges the model's settings, a caller's config and a caller's arguments, the later over the earlier."""
+    options = copy.copy(_DEFAULTS)
+    for layer in (saved.to_diff_dict(), given.to_diff_dict() if given else {}, overrides):
+        chosen = {
+            name: value
+            for name, value in layer.items()
+            if value is not None and name not in _WITHOUT_EFFECT and not name.startswith("_")
+        }
+        if unknown := [name for name, value in chosen.items() if name not in _DEFAULTS and value is not False]:
+            raise ValueError(f"Decoding does not support {', '.join(unknown)}. It supports {', '.join(_DEFAULTS)}.")
+        if "max_length" in chosen:
+            options["max_new_tokens"] = None
+        if chosen.get("do_sample"):
+            options["num_beams"] = 1
+        if chosen.get("num_beams", 1) > 1:
+            options["do_sample"] = False
+        options.update(chosen)
+    if options["max_new_tokens"] is None:
+        options["max_new_tokens"] = options["max_length"] - 1
+    _refuse_impossible(options)
+    return options
+
+
+def _refuse_impossible(options: dict[str, Any]) -> None:
+    for name, least in _LEAST.items():
+        if not isinstance(options[name], int) or options[name] < least:
+            raise ValueError(f"{name} is {options[name]!r}, but it must be a whole number of {least} or more.")
+    for name in ("temperature", "top_p", "repetition_penalty"):
+        if not options[name] > 0:
+            raise ValueError(f"{name} is {options[name]!r}, but it must be above 0.")
+    if options["top_p"] > 1:
+        raise ValueError(f"top_p is {options['top_p']}, but it is a probability: use at most 1.")
+    if options["do_sample"] and options["num_beams"] > 1:
+        raise ValueError("Decoding either samples or searches: set do_sample=False or num_beams=1.")
+    if not options["do_sample"] and options["num_return_sequences"] > options["num_beams"]:
+        raise ValueError(
+            f"num_return_sequences is {options['num_return_sequences']}, but num_beams is {options['num_beams']}. "
+            "Use at least as many beams, or do_sample=True."
+        )
+
+
+def describe_decoding(options: dict[str, Any]) -> str:
+    """A short phrase to stand beside a score."""
+    if options["do_sample"]:
+        kind, shown = "sampling", ["temperature", "top_k", "top_p"]
+    elif options["num_beams"] > 1:
+        kind, shown = f"beam {options['num_beams']}, length penalty {options['length_penalty']:g}", []
+    else:
+        kind, shown = "greedy", []
+    shown += ["no_repeat_ngram_size", "repetition_penalty"]
+    return ", ".join([kind, *(f"{name} {options[name]:g}" for name in shown if options[name] != _DEFAULTS[name])])
+
+
+def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, Any]) -> Decoded:
+    steps, returned = options["max_new_tokens"], options["num_return_sequences"]
+    constraints = _constraints(model, options, str(state.slots.device))
+    if options["do_sample"]:
+        return decode(model, state, steps, samples=returned, constraints=constraints)
+    if options["num_beams"] == 1:
+        return decode(model, state, steps, greedy=True, constraints=constraints)
+    return beam_search(model, state, steps, options["num_beams"], returned, options["length_penalty"], constraints)
+
+
+def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> LogitsProcessorList:
+    config = model.config
+    suppressed = [*config.unspoken_token_ids, *(options["suppress_tokens"] or [])]
+    rules = LogitsProcessorList([SuppressTokensLogitsProcessor(suppressed, device=device)])
+    if shortest := max(options["min_new_tokens"], options["min_length"] - 1):
+        rules.append(MinNewTokensLengthLogitsProcessor(1, shortest, config.eos_token_id, device=device))
+    if options["no_repeat_ngram_size"]:
+        rules.append(NoRepeatNGramLogitsProcessor(options["no_repeat_ngram_size"]))
+    if options["repetition_penalty"] != 1:
+        rules.append(RepetitionPenaltyLogitsProcessor(float(options["repetition_penalty"])))
+    if options["do_sample"]:
+        if options["temperature"] != 1:
+            rules.append(TemperatureLogitsWarper(float(options["temperature"])))
+        if options["top_k"]:
+            rules.append(TopKLogitsWarper(options["top_k"]))
+        if options["top_p"] < 1:
+            rules.append(TopPLogitsWarper(options["top_p"]))
+    return rules

@@ -1,0 +1,129 @@
+"""Makes a model save, load and upload as one complete folder: weights, processor, code and card."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from .backbones import optional_file, quiet_loading
+from .hub_upload import upload_saved
+from .portable_code import save_code
+from .processing_captioning import CaptioningProcessor
+
+CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
+_PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class FolderModel(PreTrainedModel):
+    """Carries the files that belong with its weights, from where it was made or loaded to where it is saved."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._companions: dict[str, bytes] = {}
+        self._described_weights: list[float] = []
+
+    def attach_processor(self, processor: CaptioningProcessor) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            processor.save_pretrained(folder)
+            self._companions.update({name: Path(folder, name).read_bytes() for name in _PROCESSOR_FILES})
+
+    def attached_processor(self) -> CaptioningProcessor:
+        if any(name not in self._companions for name in _PROCESSOR_FILES):
+            raise ValueError(
+                f"{self.name_or_path or 'The model'} has no processor: {', '.join(_PROCESSOR_FILES)} must lie beside "
+                "its weights. Copy the whole model folder, or pass a CaptioningProcessor."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            for name in _PROCESSOR_FILES:
+                Path(folder, name).write_bytes(self._companions[name])
+            return CaptioningProcessor.from_pretrained(folder)
+
+    def attach_description(self, files: dict[str, bytes]) -> None:
+        """Takes a card and a training record, which are saved with the model until its weights change."""
+        self._companions.update(files)
+        self._described_weights = self._weight_sums()
+
+    def description(self) -> dict[str, bytes]:
+        files = {name: self._companions[name] for name in (CARD_NAME, RECORD_NAME) if name in self._companions}
+        return files if files and self._described_weights == self._weight_sums() else {}
+
+    def _weight_sums(self) -> list[float]:
+        # Whole numbers add up exactly, on any device; bfloat16 lets the card outlive most changes of precision.
+        weights = (weight.detach() for name, weight in self.named_parameters() if not name.startswith("encoder."))
+        return [float((weight.bfloat16().float() * 4096).long().sum()) for weight in weights if not weight.is_meta]
+
+    @classmethod
+    def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        """As in transformers, except that weights which are missing or do not fit are an error, not a warning."""
+        hub_options = {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
+        kwargs.update(output_loading_info=True, ignore_mismatched_sizes=True, use_safetensors=True)
+        try:
+            with quiet_loading():
+                model, report = super().from_pretrained(source, *args, **kwargs)
+        except SafetensorError as error:
+            raise ValueError(f"The weights in {source} are damaged ({error}). Copy the folder again.") from error
+        _refuse_faulty_weights(source, report)
+        paths = {
+            name: optional_file(source, name, **hub_options) for name in (*_PROCESSOR_FILES, CARD_NAME, RECORD_NAME)
+        }
+        model.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
+        model.freeze_as_configured()
+        return (model, report) if output_loading_info else model
+
+    def freeze_as_configured(self) -> None:
+        self.encoder.backbone.requires_grad_(self.config.train_backbone)
+
+    def save_pretrained(
+        self, save_directory: str | Path, is_main_process: bool = True, push_to_hub: bool = False, **kwargs: Any
+    ) -> None:
+        if not is_main_process:
+            return
+        folder = Path(save_directory)
+        save_code(folder)
+        processor_files = {name: self._companions[name] for name in _PROCESSOR_FILES if name in self._companions}
+        for name, content in {**processor_files, **self.description()}.items():
+            (folder / name).write_bytes(content)
+        self._name_code_in_config()
+        hub_options = {name: kwargs.pop(name) for name in ("repo_id", "private", "commit_message") if name in kwargs}
+        super().save_pretrained(folder, **kwargs)
+        if push_to_hub:
+            self.push_to_hub(**{"repo_id": folder.name, "token": kwargs.get("token"), **hub_options})
+
+    def _name_code_in_config(self) -> None:
+        model_class = next(base for base in type(self).__mro__ if base.__module__.startswith(f"{__package__}."))
+        model = f"{model_class.__module__.rpartition('.')[2]}.{model_class.__name__}"
+        self.config.auto_map = {
+            "AutoConfig": f"configuration_captioning.{model_class.config_class.__name__}",
+            "AutoModel": model,
+            "AutoModelForImageTextToText": model,
+            "AutoProcessor": "processing_captioning.CaptioningProcessor",
+        }
+        self.config.custom_pipelines = {
+            "image-captioning": {
+                "impl": "pipeline_captioning.CaptioningPipeline",
+                "pt": ["AutoModelForImageTextToText"],
+            }
+        }
+        self.config.vision_config._name_or_path = ""
+
+    def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:
+        """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""
+        return upload_saved(partial(self.save_pretrained, max_shard_size=max_shard_size), repo_id, **options)
+
+
+def _refuse_faulty_weights(source: Any, report: dict[str, Any]) -> None:
+    faults = {
+        "missing": report["missing_keys"],
+        "of the wrong shape": [entry[0] for entry in report["mismatched_keys"]],
+        "left over": report["unexpected_keys"],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise ValueError(
+                f"The weights in {source} do not fit its config.json: {len(names)} are {fault}, such as "
+                f"{min(names)}. Copy the folder again, and load it without changing its sizes."
+            )

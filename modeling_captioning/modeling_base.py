@@ -1,0 +1,271 @@
+"""What the captioners share: features, teacher forcing, replay and generation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import GenerationConfig, GenerationMixin, initialization
+from transformers.utils import ModelOutput
+
+from .backbones import build_backbone, load_backbone, portable_name
+from .configuration_captioning import CaptionerConfig
+from .decoder_state import Decoded, DecoderState, Step
+from .decoding import decode
+from .generation import resolve_options, run_decoder
+from .losses import smoothed_nll
+from .model_folder import FolderModel
+from .processing_captioning import IGNORED, CaptioningProcessor
+from .vision import Standardizer, VisionEncoder, probe_backbone
+
+# Gives a probability of exactly zero, and unlike -inf can be multiplied by it. It fits float16.
+_NEVER = -1e4
+
+Readout = tuple[Tensor, ...]
+
+
+@dataclass
+class CaptionerOutput(ModelOutput):
+    """`loss` and its parts are summed within a caption and averaged over the captions in `labels`."""
+
+    loss: Tensor | None = None
+    word_loss: Tensor | None = None
+    tag_loss: Tensor | None = None
+    object_loss: Tensor | None = None
+    predicted_tags: Tensor | None = None  # like labels
+    object_logits: Tensor | None = None  # (batch, categories)
+    log_probs: Tensor | None = None  # (batch, captions), of the rollout
+    entropy: Tensor | None = None  # per token of the rollout, in nats
+
+
+@dataclass
+class GeneratedCaptions(ModelOutput):
+    sequences: Tensor | None = None  # (batch * captions, 1 + steps), from the start token on
+    sequences_scores: Tensor | None = None
+    tags: Tensor | None = None  # (batch * captions, steps)
+
+
+class Captioner(FolderModel, GenerationMixin):
+    """A backbone and a recurrent decoder. A subclass defines `start`, `advance` and its heads."""
+
+    config: CaptionerConfig
+    main_input_name = "pixel_values"
+    input_modalities = ("image", "video")
+    _supports_sdpa = True
+
+    def __init__(self, config: CaptionerConfig) -> None:
+        super().__init__(config)
+        backbone = build_backbone(config.vision_config, with_pooler=config.pooling == "pooler")
+        self.encoder = VisionEncoder(backbone, config.pooling, getattr(config, "grid_size", None))
+        self.standardizer = Standardizer(config.feature_size)
+        self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
+        self.word_head = nn.Linear(config.hidden_size, config.vocab_size)
+        self.feature_dropout = nn.Dropout(config.feature_dropout)
+        self.embedding_dropout = nn.Dropout(config.embedding_dropout)
+        self.output_dropout = nn.Dropout(config.dropout)
+        self.freeze_as_configured()
+
+    @classmethod
+    def from_backbone(cls, backbone: str | Path, processor: CaptioningProcessor, **settings: Any) -> Self:
+        """An untrained captioner on a pretrained vision model. `settings` are those of the model's config."""
+        vision, lacks_pooler = load_backbone(backbone)
+        grid = hasattr(cls.config_class, "grid_size")
+        found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid)
+        tokenizer = processor.tokenizer
+        special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos", "unk")}
+        known = {"backbone_name": portable_name(backbone), "vocab_size": len(tokenizer), **special, **found}
+        config = cls.config_class(vision_config=vision.config, **{**known, **settings})
+        # Built as `from_pretrained` will build it, so that both have the same weights.
+        model = cls(config)
+        kept = model.encoder.backbone.state_dict()
+        model.encoder.backbone.load_state_dict({name: w for name, w in vision.state_dict().items() if name in kept})
+        del special["unk_token_id"]
+        model.generation_config = GenerationConfig(
+            max_new_tokens=processor.max_caption_length + 1,
+            min_new_tokens=1,
+            num_beams=3,
+            length_penalty=0.5,
+            **special,
+        )
+        model.attach_processor(processor)
+        return model.eval()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            initialization.normal_(module.weight)
+        elif isinstance(module, nn.Linear | nn.LSTM | nn.LSTMCell):
+            bound = (module.in_features if isinstance(module, nn.Linear) else module.hidden_size) ** -0.5
+            for weight in module.parameters():
+                initialization.uniform_(weight, -bound, bound)
+
+    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        self.encoder.recompute_activations = True
+
+    def activation_checkpointing_disable(self) -> None:
+        self.encoder.recompute_activations = False
+
+    gradient_checkpointing_enable = activation_checkpointing_enable
+    gradient_checkpointing_disable = activation_checkpointing_disable
+
+    def start(self, features: Tensor) -> DecoderState:
+        """The state before the first word, one row per input."""
+        raise NotImplementedError
+
+    def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
+        """The recurrent part of a step. The readout, a row per caption, is what `read_out` needs."""
+        raise NotImplementedError
+
+    def read_out(self, readout: Readout) -> tuple[Tensor, Tensor | None]:
+        """Word logits and tag logits."""
+        bias = self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER)
+        return functional.linear(self.output_dropout(readout[0]), self.word_head.weight, bias).float(), None
+
+    def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
+        readout, state = self.advance(state, words, tags)
+        return Step(*self.read_out(readout), state)
+
+    def _spoken_tokens(self) -> Tensor:
+        tokens = torch.arange(self.config.vocab_size, device=self.word_head.bias.device)
+        pad, start, unknown = self.config.unspoken_token_ids
+        return (tokens != pad) & (tokens != start) & (tokens != unknown)
+
+    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor | None, present: Tensor) -> Readout:
+        """Teacher forcing. Takes each step's inputs (captions, steps); gives the `present` steps' readouts, row by row."""
+        lengths, order = present.sum(1).sort(descending=True, stable=True)
+        state = state.keep(order)
+        # Longest first, so that the captions still being read are always the first rows.
+        readouts, places = [], []
+        for position, count in enumerate(present.sum(0).tolist()[: int(lengths[0])]):
+            rows = order[:count]
+            state = state.keep(slice(count))
+            readout, state = self.advance(state, words[rows, position], None if tags is None else tags[rows, position])
+            readouts.append(readout)
+            places.append(rows * present.shape[1] + position)
+        row_by_row = torch.cat(places).argsort()
+        return tuple(torch.cat(parts)[row_by_row] for parts in zip(*readouts, strict=True))
+
+    def _read(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, Tensor]:
+        """Reads given captions (inputs, captions, steps); also returns which of their steps are not padding."""
+        present = (words != IGNORED) & (words != self.config.pad_token_id)
+        fed = words.where(present, self.config.pad_token_id).flatten(0, 1)
+        fed_words = functional.pad(fed[:, :-1], (1, 0), value=self.config.bos_token_id)
+        fed_tags = None if tags is None else functional.pad(tags.flatten(0, 1)[:, :-1], (1, 0), value=IGNORED)
+        return self.unroll(state.fan_out(words.shape[1]), fed_words, fed_tags, present.flatten(0, 1)), present
+
+    def encode(self, pixel_values: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        """The backbone's features, exactly as the feature cache holds them."""
+        features = self.encoder(pixel_values, image_sizes)
+        if features.ndim == 3 and not self.config.train_backbone:
+            limit = torch.finfo(torch.float16).max
+            return features.clamp(-limit, limit).half()
+        return features
+
+    def _features(self, pixel_values: Tensor | None, image_sizes: Tensor | None, features: Tensor | None) -> Tensor:
+        if features is not None and pixel_values is None:
+            return features
+        if features is None and pixel_values is not None:
+            return self.encode(pixel_values, image_sizes)
+        raise ValueError("Pass either pixel_values or features.")
+
+    def forward(
+        self,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        features: Tensor | None = None,
+        labels: Tensor | None = None,
+        tag_labels: Tensor | None = None,
+        object_counts: Tensor | None = None,
+        rollout: Tensor | None = None,
+        rollout_tags: Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> CaptionerOutput:
+        """The supervised loss of `labels`, the log-probability of a `rollout`, or both.
+
+        Args:
+            labels: Tokens to predict, (batch, steps) or (batch, captions, steps), padded with -100.
+            tag_labels: A supertag for each label, or -100.
+            object_counts: Instances of each category, (batch, categories).
+            rollout, rollout_tags: Captions from `roll_out`. They are replayed as they were drawn: without dropout.
+        """
+        if labels is None and rollout is None:
+            raise ValueError("Pass labels to get a loss, or a rollout to replay. To write captions, call generate().")
+        features = self._features(pixel_values, image_sizes, features)
+        results = {}
+        if labels is not None:
+            labels = labels.view(len(labels), -1, labels.shape[-1])
+            tag_labels = None if tag_labels is None else tag_labels.view_as(labels)
+            results = self.supervise(self.start(features), labels, tag_labels, object_counts, label_smoothing)
+        if rollout is not None:
+            with self.without_dropout():
+                readout, present = self._read(self.start(features), rollout, rollout_tags)
+                log_probs = self.read_out(readout)[0].log_softmax(-1)
+            chosen = log_probs.gather(1, rollout[present][:, None])[:, 0]
+            results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
+            results["entropy"] = -(log_probs.detach().exp() * log_probs.detach()).sum(-1).mean()
+        return CaptionerOutput(**results)
+
+    def supervise(
+        self, state: DecoderState, labels: Tensor, tags: Tensor | None, objects: Tensor | None, smoothing: float
+    ) -> dict[str, Tensor]:
+        readout, present = self._read(state, labels, tags)
+        loss = self._word_loss(self.read_out(readout)[0], labels[present], smoothing) / present[..., 0].sum()
+        return {"loss": loss, "word_loss": loss}
+
+    def _word_loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        # An unknown word is read but not predicted, so one distribution serves XE, sampling and search.
+        losses = smoothed_nll(logits.log_softmax(-1), targets, smoothing, self._spoken_tokens())
+        return losses.where(targets != self.config.unk_token_id, 0).sum()
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        # Not `eval()`: cuDNN cannot differentiate an LSTM in evaluation mode.
+        active = [layer for layer in self.children() if isinstance(layer, nn.Dropout) and layer.training]
+        for layer in active:
+            layer.eval()
+        try:
+            yield
+        finally:
+            for layer in active:
+                layer.train()
+
+    @torch.no_grad()
+    def roll_out(
+        self,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        features: Tensor | None = None,
+        *,
+        samples: int,
+        greedy: bool,
+    ) -> Decoded:
+        """Samples from exactly the distribution that `forward` differentiates, and then the greedy caption."""
+        steps = resolve_options(self.generation_config, None, {})["max_new_tokens"]
+        with self.without_dropout():
+            return decode(self, self.start(self._features(pixel_values, image_sizes, features)), steps, samples, greedy)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        pixel_values: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *,
+        image_sizes: Tensor | None = None,
+        features: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor | GeneratedCaptions:
+        """Writes captions by greedy decoding, sampling or beam search, as the generation config says."""
+        if input_ids is not None and (input_ids != self.config.bos_token_id).any():
+            raise ValueError("This model takes no prompt: input_ids may hold only the start token.")
+        options = resolve_options(self.generation_config, generation_config, options)
+        with self.without_dropout():
+            found = run_decoder(self, self.start(self._features(pixel_values, image_sizes, features)), options)
+        sequences = functional.pad(found.words.flatten(0, 1), (1, 0), value=self.config.bos_token_id)
+        if not options["return_dict_in_generate"]:
+            return sequences
+        tags = None if found.tags is None else found.tags.flatten(0, 1)
+        return GeneratedCaptions(sequences, found.scores.flatten(), tags)

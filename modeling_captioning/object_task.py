@@ -1,0 +1,74 @@
+"""MLAIC's object classifier, and the gate through which it favours the words that name objects."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import initialization
+
+
+class ObjectClassifier(nn.Module):
+    calibration: Tensor
+
+    def __init__(self, feature_size: int, categories: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(feature_size, categories)
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+
+    def forward(self, mean_feature: Tensor) -> Tensor:
+        # The margin loss only ranks an image's categories. Centring fixes the level that it leaves free.
+        logits = self.linear(mean_feature)
+        return logits - logits.mean(1, keepdim=True)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        slope, offset = self.calibration.float()
+        return (slope * logits.float() + offset).sigmoid()
+
+    @torch.enable_grad()
+    def calibrate(self, logits: Tensor, present: Tensor) -> None:
+        """Platt scaling: fits the slope and offset that turn ranking scores into probabilities."""
+        line = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+        logits, present = logits.detach().cpu().double(), present.cpu()
+        # Platt's soft targets keep the slope finite when the scores separate the labels.
+        targets = torch.where(present, 1 - 1 / (present.sum() + 2), 1 / ((~present).sum() + 2)).double()
+        optimizer = torch.optim.LBFGS([line], max_iter=50, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            value = functional.binary_cross_entropy_with_logits(line[0] * logits + line[1], targets)
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+        self.calibration.copy_(line.detach())
+
+
+class ObjectGate(nn.Module):
+    """Eq. 10. `pairs` holds a category and a token that names it; W has one weight for each pair."""
+
+    tokens: Tensor
+    pair_categories: Tensor
+    pair_columns: Tensor
+
+    def __init__(self, hidden_size: int, categories: int, pairs: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        tokens = sorted({token for _, token in pairs})
+        columns = {token: column for column, token in enumerate(tokens)}
+        self.register_buffer("tokens", torch.tensor(tokens))
+        self.register_buffer("pair_categories", torch.tensor([category for category, _ in pairs]))
+        self.register_buffer("pair_columns", torch.tensor([columns[token] for _, token in pairs]))
+        self.pair_weights = nn.Parameter(torch.empty(len(pairs)))
+        self.gate = nn.Linear(hidden_size + categories, len(tokens))
+
+    def reset_parameters(self) -> None:
+        initialization.ones_(self.pair_weights)
+
+    def forward(self, last_hidden: Tensor, object_logits: Tensor) -> Tensor:
+        """The logarithm of the mass that each naming token gains."""
+        gate = self.gate(torch.cat([last_hidden, object_logits], 1)).sigmoid()
+        evidence = object_logits[:, self.pair_categories] * self.pair_weights
+        return gate * evidence.new_zeros(gate.shape).index_add(1, self.pair_columns, evidence)
+
+    def add_mass(self, word_logits: Tensor, gained: Tensor) -> Tensor:
+        return word_logits.index_copy(1, self.tokens, word_logits[:, self.tokens].logaddexp(gained.float()))

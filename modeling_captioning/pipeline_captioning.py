@@ -1,0 +1,138 @@
+"""The `image-captioning` pipeline."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Pipeline
+
+from .generation import resolve_options
+
+_INPUT_COLUMNS = ("file", "image", "video")
+_EXTRAS = ("return_scores", "return_tags", "return_objects", "return_attention")
+_DEFAULT_BATCH_SIZE = 8
+
+Captions = list[dict[str, Any]]
+
+
+class CaptioningPipeline(Pipeline):
+    """Captions pictures and clips.
+
+    One input gives `[{"generated_text": ...}]`, a list gives a list of those, and a generator or data set gives an
+    iterator. A call takes `batch_size`, generation arguments such as `num_beams`, and:
+
+        return_scores: adds each caption's `score`.
+        return_tags: adds `tokens` and their `tags` (MLAIC).
+        return_objects: adds `objects`, each category's probability, highest first (MLAIC).
+        return_attention: adds `tokens` and `attention`, an array of (tokens, rows, columns) (MLAIC).
+    """
+
+    _load_processor = True
+    _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
+        kwargs.pop("local_files_only", None)
+        super().__init__(model=model, processor=processor or model.attached_processor(), **kwargs)
+        if len(self.tokenizer) != model.config.vocab_size:
+            raise ValueError(
+                f"The processor has {len(self.tokenizer)} tokens and the model {model.config.vocab_size}. "
+                "Use the processor that was saved with the model."
+            )
+
+    def _sanitize_parameters(self, generate_kwargs: dict[str, Any] | None = None, **options: Any) -> tuple[dict, ...]:
+        options = {**(generate_kwargs or {}), **options}
+        config = self.model.config
+        offered = {
+            "return_tags": getattr(config, "tag_names", None),
+            "return_objects": getattr(config, "object_names", None),
+            "return_attention": hasattr(self.model, "explain"),
+        }
+        for name, available in offered.items():
+            if options.get(name) and not available:
+                raise ValueError(f"{name} needs an MLAIC model that was trained with that task.")
+        return {}, options, {}
+
+    def __call__(
+        self, inputs: Any, *, batch_size: int | None = None, num_workers: int | None = None, **options: Any
+    ) -> Any:
+        options = {**self._forward_params, **self._sanitize_parameters(**options)[1]}
+        generation = {name: value for name, value in options.items() if name not in (*_EXTRAS, "generation_config")}
+        resolve_options(self.model.generation_config, options.get("generation_config"), generation)
+        batch_size = next(size for size in (batch_size, self._batch_size, _DEFAULT_BATCH_SIZE) if size is not None)
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}, but it must be 1 or more.")
+        readers = num_workers or self._num_workers or 1
+        if isinstance(inputs, list | tuple):
+            return list(self._stream(inputs, batch_size, readers, options))
+        if _is_stream(inputs):
+            return self._stream(inputs, batch_size, readers, options)
+        return self.forward(self.processor.stack([self.preprocess(inputs)]), **options)[0]
+
+    def _stream(self, inputs: Any, batch_size: int, readers: int, options: dict[str, Any]) -> Iterator[Captions]:
+        sources = iter(inputs) if isinstance(inputs, Iterable) else (inputs[index] for index in range(len(inputs)))
+        with ThreadPoolExecutor(readers) as pool:
+            while batch := list(itertools.islice(sources, batch_size)):
+                yield from self.forward(self.processor.stack(list(pool.map(self.preprocess, batch))), **options)
+
+    def preprocess(self, source: Any) -> Any:
+        if isinstance(source, Mapping) and not {"path", "bytes"} & source.keys():
+            column = next((name for name in _INPUT_COLUMNS if name in source), None)
+            if column is None:
+                raise ValueError(f"A row needs one of the columns {_INPUT_COLUMNS}, but it has {list(source)}.")
+            source = source[column]
+        return self.processor.read(source)
+
+    def _forward(self, pixels: dict[str, torch.Tensor], **options: Any) -> list[Captions]:
+        scores, tags, objects, attention = (options.pop(name, False) for name in _EXTRAS)
+        features = self.model.encode(**pixels)
+        output = self.model.generate(features=features, **{**options, "return_dict_in_generate": True})
+        shape = (len(features), -1, output.sequences.shape[1] - 1)
+        words = output.sequences[:, 1:].reshape(shape)
+        tag_ids = None if output.tags is None else output.tags.reshape(shape)
+        seen = self.model.explain(features, words, tag_ids) if objects or attention else {}
+
+        results: list[Captions] = [[] for _ in features]
+        for row, (text, score) in enumerate(
+            zip(self.processor.texts(words), output.sequences_scores.tolist(), strict=True)
+        ):
+            if score == -torch.inf:  # More captions were asked for than exist.
+                continue
+            item, rank = divmod(row, words.shape[1])
+            caption: dict[str, Any] = {"generated_text": text}
+            if scores:
+                caption["score"] = score
+            if tags or attention:
+                spoken = [token for token in words[item, rank].tolist() if token not in self.tokenizer.all_special_ids]
+                caption["tokens"] = [self.tokenizer.decode([token]) for token in spoken]
+            if tags and tag_ids is not None:
+                caption["tags"] = [self.model.config.tag_names[tag] for tag in tag_ids[item, rank, : len(spoken)]]
+            if attention:
+                caption["attention"] = seen["attention"][item, rank, : len(spoken)].cpu().numpy()
+            if objects:
+                named = zip(self.model.config.object_names, seen["object_probabilities"][item].tolist(), strict=True)
+                caption["objects"] = dict(sorted(named, key=lambda entry: -entry[1]))
+            results[item].append(caption)
+        return results
+
+    def postprocess(self, captions: Captions) -> Captions:
+        return captions
+
+    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
+        self.model.attach_processor(self.processor)
+        self.model.save_pretrained(save_directory, **kwargs)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""
+        self.model.attach_processor(self.processor)
+        return self.model.push_to_hub(repo_id, **options)
+
+
+def _is_stream(inputs: Any) -> bool:
+    """Generators, and the data sets and columns of `datasets` and torch. An open file is one input."""
+    if hasattr(inputs, "read") or isinstance(inputs, Mapping):
+        return False
+    from_datasets = type(inputs).__module__.startswith("datasets.")
+    return from_datasets or isinstance(inputs, Iterator | torch.utils.data.Dataset)

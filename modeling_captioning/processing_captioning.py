@@ -1,0 +1,176 @@
+"""Turns media into pixels and captions into labels, and tokens back into text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+
+from .backbones import IMAGENET_MEAN, IMAGENET_STD, preprocessing_of
+from .media import read_frames
+from .portable_code import save_code
+from .vocabulary import build_tokenizer, length_limit
+
+IGNORED = -100
+_SHORTEST_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Frames:
+    """One input, decoded and resized: uint8 of shape (frames, height, width, 3). A picture has one frame."""
+
+    pixels: np.ndarray
+
+
+class CaptioningProcessor(ProcessorMixin):
+    """The preprocessing and the vocabulary of a captioner.
+
+    Args:
+        image_size: Pixels a side. Nothing is cropped, since a caption may name anything in the picture.
+        resize: `square` stretches an input; `longest_side` keeps its shape.
+        num_frames: Frames taken from a clip, evenly in time.
+        max_caption_length: Tokens of a caption that are trained on.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        image_size: int = 224,
+        resize: str = "square",
+        image_mean: Sequence[float] = IMAGENET_MEAN,
+        image_std: Sequence[float] = IMAGENET_STD,
+        num_frames: int = 8,
+        max_caption_length: int = 20,
+    ) -> None:
+        if resize not in ("square", "longest_side"):
+            raise ValueError(f"resize is {resize!r}, but it must be 'square' or 'longest_side'.")
+        for name, value in dict(
+            image_size=image_size, num_frames=num_frames, max_caption_length=max_caption_length
+        ).items():
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} is {value!r}, but it must be a whole number of 1 or more.")
+        self.image_size, self.resize, self.num_frames = image_size, resize, num_frames
+        self.image_mean, self.image_std = list(image_mean), list(image_std)
+        self.max_caption_length = max_caption_length
+        super().__init__(tokenizer)
+
+    @classmethod
+    def from_backbone(
+        cls,
+        backbone: str | Path,
+        captions: Iterable[str | Sequence[str]],
+        *,
+        tokenizer: str = "word",
+        min_count: int | None = None,
+        **settings: Any,
+    ) -> "CaptioningProcessor":
+        """A processor that suits a backbone, with a vocabulary built from the training captions.
+
+        `tokenizer` is `word` (lower case, no punctuation) or `subword` (text as typed). `min_count` and
+        `max_caption_length` default from the captions. Other `settings` are those of the constructor.
+        """
+        texts = [text for entry in captions for text in ([entry] if isinstance(entry, str) else entry)]
+        if not texts:
+            raise ValueError("There are no training captions to build a vocabulary from.")
+        processor = cls(build_tokenizer(texts, tokenizer, min_count), **{**preprocessing_of(backbone), **settings})
+        if "max_caption_length" not in settings:
+            processor.max_caption_length = length_limit([len(ids) for ids in processor.token_ids(texts)])
+        return processor
+
+    def __call__(
+        self,
+        images: Any = None,
+        text: str | Sequence[str] | None = None,
+        videos: Any = None,
+        captions: str | Sequence[str] | None = None,
+        return_tensors: str = "pt",
+        padding: bool | str = True,
+    ) -> BatchFeature:
+        """Model inputs for a picture or clip, or a list of them; with `captions`, also their `labels`.
+
+        `text` is there for the `image-text-to-text` pipeline, and must be empty: these models take no prompt.
+        """
+        inputs: dict[str, Tensor] = {}
+        sources = images if images is not None else videos
+        if sources is not None:
+            listed = sources if isinstance(sources, list | tuple) else [sources]
+            inputs.update(self.stack([self.read(source) for source in listed]))
+        if text is not None:
+            prompts = [text] if isinstance(text, str) else text
+            if any(prompts):
+                raise ValueError('This model takes no prompt. Pass text="" to caption, or captions=... to train.')
+            inputs["input_ids"] = torch.full((len(prompts), 1), self.tokenizer.bos_token_id)
+        if captions is not None:
+            labels = self.labels([captions] if isinstance(captions, str) else captions)
+            inputs["labels"] = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, labels)), True, IGNORED)
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def read(self, source: Any) -> Frames:
+        """Decodes and resizes one picture or clip."""
+        if isinstance(source, Frames):
+            return source
+        frames = read_frames(source, self.num_frames, self._resized)
+        size = frames[0].size
+        return Frames(np.stack([np.asarray(frame if frame.size == size else frame.resize(size)) for frame in frames]))
+
+    def _resized(self, frame: Image.Image) -> Image.Image:
+        width = height = self.image_size
+        if self.resize == "longest_side":
+            shortest = min(_SHORTEST_SIDE, self.image_size)
+            width, height = (max(shortest, round(side * self.image_size / max(frame.size))) for side in frame.size)
+        return frame.resize((width, height), Image.Resampling.BICUBIC)
+
+    def stack(self, inputs: Sequence[Frames]) -> dict[str, Tensor]:
+        """A normalised batch. Among clips, a picture is a clip that stands still."""
+        frames, height, width, _ = np.max([item.pixels.shape for item in inputs], axis=0)
+        canvas = np.zeros((len(inputs), frames, height, width, 3), dtype=np.float32)
+        for row, item in enumerate(inputs):
+            canvas[row, :, : item.pixels.shape[1], : item.pixels.shape[2]] = item.pixels
+        pixels = (
+            torch.from_numpy(canvas).div_(255).sub_(torch.tensor(self.image_mean)).div_(torch.tensor(self.image_std))
+        )
+        batch = {"pixel_values": pixels.permute(0, 1, 4, 2, 3).squeeze(1)}
+        if self.resize == "longest_side":
+            batch["image_sizes"] = torch.tensor([item.pixels.shape[1:3] for item in inputs])
+        return batch
+
+    def token_ids(self, captions: Sequence[str]) -> list[list[int]]:
+        backend = self.tokenizer.backend_tokenizer
+        backend.encode_special_tokens = True
+        return [encoding.ids for encoding in backend.encode_batch_fast(list(captions), add_special_tokens=False)]
+
+    def labels(self, captions: Sequence[str]) -> list[list[int]]:
+        """Each caption's tokens and the end token. A caption that is cut has none: it does not end there."""
+        limit, end = self.max_caption_length, [self.tokenizer.eos_token_id]
+        return [ids + end if len(ids) <= limit else ids[:limit] for ids in self.token_ids(captions)]
+
+    def texts(self, tokens: Tensor) -> list[str]:
+        """The captions that rows of tokens spell."""
+        rows = tokens.flatten(0, -2).tolist()
+        return self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
+
+    def batch_decode(self, sequences: Any, skip_special_tokens: bool = True, **kwargs: Any) -> list[str]:
+        return self.tokenizer.batch_decode(sequences, skip_special_tokens=skip_special_tokens, **kwargs)
+
+    def decode(self, tokens: Any, skip_special_tokens: bool = True, **kwargs: Any) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens, **kwargs)
+
+    def pixel_settings(self) -> dict[str, Any]:
+        """Everything that decides which pixels a file gives."""
+        return {name: getattr(self, name) for name in ("image_size", "resize", "image_mean", "image_std", "num_frames")}
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return ["pixel_values", "image_sizes"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "auto_map": {"AutoProcessor": "processing_captioning.CaptioningProcessor"}}
+
+    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> list[str]:
+        save_code(save_directory)
+        return super().save_pretrained(str(save_directory), **kwargs)

@@ -1,0 +1,156 @@
+"""Turns pixels into the features that a decoder reads."""
+
+import inspect
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from .backbones import clip_length
+
+# A CPU is fastest on a few pictures at a time, whose activations stay in its cache.
+_CPU_CHUNK, _CHECKPOINT_CHUNK = 8, 2
+_I3D_STRIDE = 32
+
+
+class VisionEncoder(nn.Module):
+    """A backbone that gives one vector per input, or a grid of them if `grid_size` is set.
+
+    The backbone always runs in evaluation mode, so an input's features depend neither on its batch nor on chance.
+    """
+
+    def __init__(self, backbone: PreTrainedModel, pooling: str, grid_size: int | None = None) -> None:
+        super().__init__()
+        self.backbone = backbone.eval()
+        self.pooling = pooling
+        self.grid_size = grid_size
+        self.recompute_activations = False
+        accepted = inspect.signature(backbone.forward).parameters
+        # The first lets a ViT read pictures of another size; the second spares V-JEPA 2 its predictor.
+        self._options = {name: True for name in ("interpolate_pos_encoding", "skip_predictor") if name in accepted}
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def forward(self, pixel_values: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        """Pictures (batch, 3, H, W) or clips (batch, frames, 3, H, W) to (batch, channels) or (batch, cells, channels).
+
+        `image_sizes` (batch, 2) gives the height and width of inputs that are padded at the bottom and the right.
+        """
+        clips = (pixel_values if pixel_values.ndim == 5 else pixel_values[:, None]).to(self.backbone.dtype)
+        if image_sizes is None:
+            return self._encode_in_chunks(clips)
+        rows_by_size: dict[tuple[int, int], list[int]] = {}
+        for row, (height, width) in enumerate(image_sizes.tolist()):
+            rows_by_size.setdefault((height, width), []).append(row)
+        parts = [self._encode_in_chunks(clips[rows, ..., :h, :w]) for (h, w), rows in rows_by_size.items()]
+        order = torch.tensor([row for rows in rows_by_size.values() for row in rows])
+        return torch.cat(parts)[order.argsort()]
+
+    def _encode_in_chunks(self, clips: Tensor) -> Tensor:
+        if self.recompute_activations and torch.is_grad_enabled():
+            chunks = clips.split(_CHECKPOINT_CHUNK)
+            return torch.cat([checkpoint(self._encode, chunk, use_reentrant=False) for chunk in chunks])
+        if clips.device.type != "cpu":
+            return self._encode(clips)
+        return torch.cat([self._encode(chunk) for chunk in clips.split(max(1, _CPU_CHUNK // clips.shape[1]))])
+
+    def _encode(self, clips: Tensor) -> Tensor:
+        output = self.run_backbone(clips)
+        if self.grid_size is None:
+            features = self._pooled(output)
+        else:
+            grid = functional.adaptive_avg_pool2d(self.feature_map(output, clips), self.grid_size)
+            features = grid.flatten(2).transpose(1, 2)
+        # An image backbone gave one result for each frame.
+        return features.unflatten(0, (len(clips), -1)).mean(1)
+
+    def run_backbone(self, clips: Tensor) -> Any:
+        if frames := clip_length(self.backbone.config):
+            pixels = clips.expand(-1, frames, -1, -1, -1) if clips.shape[1] == 1 else clips
+        else:
+            pixels = clips.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return self.backbone(pixels, **self._options)
+
+    def _pooled(self, output: Any) -> Tensor:
+        if self.pooling == "pooler":
+            return output.pooler_output.flatten(1)
+        hidden = output.last_hidden_state
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        return hidden[:, 0] if self.pooling == "first" else hidden.mean(1)
+
+    def feature_map(self, output: Any, clips: Tensor) -> Tensor:
+        """The backbone's last layer as (batch, channels, rows, columns), averaged over time."""
+        hidden = output.last_hidden_state
+        if hidden.ndim == 4:
+            return hidden
+        rows, columns = self._patch_grid(*clips.shape[-2:])
+        moments = hidden.shape[1] // (rows * columns) if clip_length(self.backbone.config) else 1
+        # Class and register tokens come before the patches.
+        patches = hidden[:, -moments * rows * columns :]
+        return patches.unflatten(1, (moments, rows, columns)).mean(1).permute(0, 3, 1, 2)
+
+    def _patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        config = self.backbone.config
+        if config.model_type == "i3d":
+            return math.ceil(height / _I3D_STRIDE), math.ceil(width / _I3D_STRIDE)
+        patch = config.patch_size if isinstance(config.patch_size, int) else config.patch_size[0]
+        if hasattr(config, "depths"):  # Swin and its kin halve the grid between stages.
+            patch *= 2 ** (len(config.depths) - 1)
+            return math.ceil(height / patch), math.ceil(width / patch)
+        return height // patch, width // patch
+
+
+@torch.no_grad()
+def probe_backbone(
+    backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool
+) -> dict[str, Any]:
+    """Runs a backbone once, and returns the settings of `CaptionerConfig` that describe its output."""
+    encoder = VisionEncoder(backbone, "mean")
+    clips = torch.zeros(1, frames if clip_length(backbone.config) else 1, 3, image_size, image_size)
+    try:
+        output = encoder.run_backbone(clips)
+        if grid:
+            channels, rows = encoder.feature_map(output, clips).shape[1:3]
+            return {"feature_size": channels, "grid_size": min(rows, 14), "pooling": "mean"}
+        if lacks_pooler:
+            encoder.pooling = "first"
+        elif getattr(output, "pooler_output", None) is not None:
+            encoder.pooling = "pooler"
+        return {"feature_size": encoder._pooled(output).shape[1], "pooling": encoder.pooling}
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The {backbone.config.model_type} backbone cannot read {clips.shape[1]} frame(s) of {image_size} pixels a "
+            f"side: {error}. Choose another image size, number of frames or backbone."
+        ) from error
+
+
+class Standardizer(nn.Module):
+    """Centres features and brings them to unit scale, with statistics of the training set."""
+
+    mean: Tensor
+    scale: Tensor
+    is_fitted: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("is_fitted", torch.tensor(False))
+
+    def fit(self, features: Tensor) -> None:
+        features = features.flatten(0, -2).float()
+        # One scale for all channels: a channel that rarely fires would otherwise be blown up.
+        scale = features.var(0, correction=0).mean().sqrt()
+        self.mean.copy_(features.mean(0))
+        self.scale.copy_(scale if scale > 0 else torch.ones(()))
+        self.is_fitted.fill_(True)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features.to(self.mean.dtype) - self.mean) / self.scale

@@ -1,0 +1,77 @@
+"""Builds a tokenizer from training captions."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from .words import split_words, word_joiner, word_normalizer, word_splitter
+
+logger = logging.getLogger(__name__)
+
+SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
+_USUAL_MIN_COUNT, _TOLERABLE_UNKNOWN_SHARE = 5, 0.03
+_SUBWORD_LIMIT = 8000
+_SHARE_OF_CAPTIONS_KEPT_WHOLE = 0.99
+
+
+def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -> PreTrainedTokenizerFast:
+    if min_count is not None and min_count < 1:
+        raise ValueError(f"min_count is {min_count}, but it must be 1 or more.")
+    if kind == "word":
+        backend = _word_tokenizer(captions, min_count)
+    elif kind == "subword":
+        backend = _subword_tokenizer(captions, min_count or 2)
+    else:
+        raise ValueError(f"There is no tokenizer {kind!r}. Choose 'word' or 'subword'.")
+    # A caption that holds "<eos>" holds five characters of text.
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, split_special_tokens=True, clean_up_tokenization_spaces=False, **SPECIAL_TOKENS
+    )
+
+
+def _word_tokenizer(captions: Sequence[str], min_count: int | None) -> Tokenizer:
+    counts = Counter(word for caption in captions for word in split_words(caption))
+    min_count = min_count or _min_count_for(counts)
+    words = sorted((word for word, count in counts.items() if count >= min_count), key=lambda w: (-counts[w], w))
+    if not words:
+        raise ValueError(f"No word occurs {min_count} times or more in the training captions. Lower min_count.")
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS.values(), *words])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL_TOKENS["unk_token"]))
+    backend.normalizer, backend.pre_tokenizer, backend.decoder = word_normalizer(), word_splitter(), word_joiner()
+    logger.info("Vocabulary: %d words that occur %d times or more.", len(words), min_count)
+    return backend
+
+
+def _min_count_for(counts: Counter[str]) -> int:
+    """The usual cut-off, or a lower one where that would lose too much of a small data set."""
+    for min_count in range(_USUAL_MIN_COUNT, 1, -1):
+        if sum(count for count in counts.values() if count < min_count) <= _TOLERABLE_UNKNOWN_SHARE * counts.total():
+            return min_count
+    return 1
+
+
+def _subword_tokenizer(captions: Sequence[str], min_count: int) -> Tokenizer:
+    """Byte-level BPE, which can write any text back as it was typed."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Strip()])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    trainer = trainers.BpeTrainer(
+        vocab_size=_SUBWORD_LIMIT,
+        min_frequency=min_count,
+        special_tokens=list(SPECIAL_TOKENS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(captions, trainer)
+    logger.info("Vocabulary: %d subwords.", backend.get_vocab_size() - len(SPECIAL_TOKENS))
+    return backend
+
+
+def length_limit(lengths: Sequence[int]) -> int:
+    """A limit that keeps nearly every caption whole, and that one essay among them does not set."""
+    return max(1, sorted(lengths)[math.ceil(_SHARE_OF_CAPTIONS_KEPT_WHOLE * len(lengths)) - 1])
