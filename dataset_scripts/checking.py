@@ -1,0 +1,126 @@
+"""Finds what would spoil a run before it starts: unusable files, items without captions, pictures in two splits."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from dataset_scripts.file_digests import file_digests
+from dataset_scripts.file_memory import FileMemory, file_stamp
+from dataset_scripts.names import some
+
+logger = logging.getLogger(__name__)
+
+# Raise the number when `check_media` gets stricter, so that earlier verdicts are forgotten.
+_VERDICTS = "usable1"
+_PROBLEMS_NAMED = 50
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """`in_two_splits` has, for each content that is in several splits, its files by split."""
+
+    problems: list[Problem]
+    in_two_splits: list[dict[str, list[str]]]
+    without_captions: dict[str, list[str]]
+
+
+def check_data(data: Any) -> DataReport:
+    """Reads every file of a `DatasetDict` that has not passed before."""
+    files = {split: rows["file"][:] for split, rows in data.items()}
+    distinct = list(dict.fromkeys(file for its_files in files.values() for file in its_files))
+    problems = _problems(distinct)
+    unusable = {problem.file for problem in problems}
+    usable = [file for file in distinct if file not in unusable]
+    without_captions = {
+        split: names
+        for split, rows in data.items()
+        if (names := [name for name, texts in zip(rows["id"][:], rows["captions"][:], strict=True) if not texts])
+    }
+    return DataReport(problems, _in_two_splits(files, usable) if len(files) > 1 else [], without_captions)
+
+
+def require_usable(data: Any, skip_unusable: bool) -> tuple[Any, dict[str, int]]:
+    """The data without its unusable files, and how many each split lost. Unless skipping, any is an error."""
+    report = check_data(data)
+    if report.problems and not skip_unusable:
+        lines = [f"  {problem.file}: {problem.reason}" for problem in report.problems[:_PROBLEMS_NAMED]]
+        if len(report.problems) > _PROBLEMS_NAMED:
+            lines.append(f"  and {len(report.problems) - _PROBLEMS_NAMED:,} more, which `captioner check` lists")
+        raise ValueError(
+            "\n".join([f"{len(report.problems):,} of the media files cannot be used:", *lines])
+            + "\nRepair them, name their folder with --media, or leave them out with --skip-unusable."
+        )
+    for split, names in report.without_captions.items():
+        logger.warning("%s: no captions for %s of its items: %s.", split, f"{len(names):,}", some(names))
+    if report.in_two_splits:
+        logger.warning(
+            "The same picture or clip is in two splits, which flatters scores (%s in all; `captioner check` lists "
+            "them): %s",
+            *(f"{len(report.in_two_splits):,}", describe_copies(report.in_two_splits[0])),
+        )
+    unusable = {problem.file for problem in report.problems}
+    kept, skipped = {}, {}
+    for split, rows in data.items():
+        good = [index for index, file in enumerate(rows["file"][:]) if file not in unusable]
+        skipped[split] = len(rows) - len(good)
+        if skipped[split]:
+            logger.warning(
+                "%s: skipping %s of %s files, which are unusable.", split, f"{skipped[split]:,}", f"{len(rows):,}"
+            )
+        if good:
+            kept[split] = rows.select(good, keep_in_memory=True) if skipped[split] else rows
+    if unusable and not kept:
+        first = report.problems[0]
+        raise ValueError(f"No media file is usable; for one, {first.file}: {first.reason} Is --media the right folder?")
+    return type(data)(kept), skipped
+
+
+def describe_copies(copies: dict[str, list[str]]) -> str:
+    return " = ".join(f"{file} ({split})" for split, files in copies.items() for file in files)
+
+
+def _problems(files: list[str]) -> list[Problem]:
+    problems = []
+    with FileMemory(_VERDICTS) as memory:
+        for file in tqdm(files, desc="Checking files", unit="file", delay=1, leave=False):
+            try:
+                stamp = file_stamp(file)
+            except (OSError, ValueError):
+                stamp = None
+            if stamp and memory.recall(file, stamp):
+                continue
+            if reason := _fault(file):
+                problems.append(Problem(file, reason))
+            elif stamp:
+                memory.remember(file, stamp, "usable")
+    return problems
+
+
+def _fault(file: str) -> str | None:
+    # This imports torch, which a check of files that have all passed before never needs.
+    from modeling_captioning.media import MediaError, check_media
+
+    try:
+        check_media(file)
+    except MediaError as error:
+        return error.reason
+    return None
+
+
+def _in_two_splits(files: dict[str, list[str]], usable: list[str]) -> list[dict[str, list[str]]]:
+    digests = dict(zip(usable, file_digests(usable), strict=True))
+    places: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for split, its_files in files.items():
+        for file in its_files:
+            if file in digests:
+                places[digests[file]].setdefault(split, []).append(file)
+    return [copies for copies in places.values() if len(copies) > 1]

@@ -1,0 +1,124 @@
+"""Finds the file that an annotation names."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from dataset_scripts.names import has_media_suffix, split_within, without_media_suffix
+
+ANNOTATION_FOLDER = re.compile(r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets", re.IGNORECASE)
+_MEDIA_FOLDER = re.compile(
+    r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)|flicke?r.*|(train|val|test)\w*",
+    re.IGNORECASE,
+)
+
+
+class AmbiguousMediaError(ValueError):
+    pass
+
+
+class MediaSearch:
+    """Tries the name as written, then an index that forgives a missing extension, case and Unicode normal form.
+
+    `folder` is that of the annotations. Its subfolders are searched if their names suggest media, or all of them
+    if it lies in `data_folder`, the folder that the user named.
+    """
+
+    def __init__(self, folder: Path, media: Path | None, data_folder: Path | None) -> None:
+        self._media_given = media is not None
+        self._search_all = media is not None or data_folder is not None
+        self._roots = [media or folder]
+        if media is None and ANNOTATION_FOLDER.fullmatch(folder.name) and folder != data_folder:
+            self._roots.append(folder.parent)
+        images = [root / "images" for root in self._roots if media is None and (root / "images").is_dir()]
+        self._direct = [str(place) for place in (self._roots[0], *images[:1])]
+
+    def find(self, written: str, split: str | None) -> str:
+        """The absolute path of the file, or where it was expected."""
+        name = written.replace("\\", "/")
+        if is_link := bool(re.match(r"(https?|file)://", name)):
+            name = unquote(urlsplit(name).path)
+        expected = [os.path.normpath(os.path.join(place, name)) for place in self._direct]  # noqa: PTH118
+        found = [path for path in dict.fromkeys(expected) if os.path.isfile(path)]  # noqa: PTH113
+        if not found and "\\" in written and os.path.isfile(literal := f"{self._direct[0]}/{written}"):  # noqa: PTH113
+            return literal
+        if not found:
+            # Without an extension, the name may be that of a folder of frames, or of a file that has one.
+            folders = [path for path in expected if path not in self._direct and os.path.isdir(path)]  # noqa: PTH112
+            found = folders if folders and "/" in name else list(dict.fromkeys(folders + self._look_up(name, split)))
+        if len(found) > 1 and len({os.path.realpath(path) for path in found}) > 1:
+            raise AmbiguousMediaError(
+                f"{written!r} matches {len(found)} files: {', '.join(sorted(found)[:5])}. "
+                "Write its path with the extension, remove one, or name the right folder with --media."
+            )
+        if found:
+            return found[0]
+        return f"{self._direct[-1]}/{name.rpartition('/')[2]}" if is_link else expected[0 if "/" in name else -1]
+
+    def _look_up(self, name: str, split: str | None) -> list[str]:
+        *parents, last = _folded(os.path.normpath(name)).split("/")
+        # A path from another machine, or into a folder that --media replaces, may have more parents than ours.
+        moved = self._media_given or bool(re.match(r"/|[A-Za-z]:/", name))
+        ranked = defaultdict(list)
+        for path, its_parents, depth in self._index.get(last, ()):
+            shared = _shared_ending(parents, its_parents)
+            if shared == len(parents) or (moved and (shared or depth == 0)):
+                its_splits = {split_within(parent) for parent in its_parents} - {None}
+                other_split = bool(split and its_splits and split not in its_splits)
+                file_name = path.rpartition(os.sep)[2]
+                respelt = name.rpartition("/")[2] not in (file_name, without_media_suffix(file_name))
+                ranked[-shared, other_split, respelt, depth].append(path)
+        return ranked[min(ranked)] if ranked else []
+
+    @cached_property
+    def _index(self) -> dict[str, list[tuple[str, tuple[str, ...], int]]]:
+        index = defaultdict(list)
+        seen: set[str] = set()
+        for root in self._roots:
+            for name, place in self._walk(str(root), (), 0, seen):
+                for key in {name, without_media_suffix(name)}:
+                    index[key].append(place)
+        return index
+
+    def _walk(
+        self, folder: str, parents: tuple[str, ...], depth: int, seen: set[str]
+    ) -> Iterator[tuple[str, tuple[str, tuple[str, ...], int]]]:
+        for entry in visible_entries(folder, seen):
+            name = _folded(entry.name)
+            if not entry.is_dir():
+                if has_media_suffix(name):
+                    yield name, (entry.path, parents, depth)
+                continue
+            yield name, (entry.path, parents, depth)
+            for_media = bool(_MEDIA_FOLDER.fullmatch(name))
+            if for_media or parents or self._search_all:
+                as_near = for_media and not self._media_given
+                yield from self._walk(entry.path, (*parents, name), depth + (not as_near), seen)
+
+
+def visible_entries(folder: str, seen: set[str]) -> list[os.DirEntry[str]]:
+    """In name order. `seen` stops a loop of links."""
+    real = os.path.realpath(folder)
+    if real in seen:
+        return []
+    seen.add(real)
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "~$"))]
+    except PermissionError:
+        return []
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _shared_ending(first: list[str], second: tuple[str, ...]) -> int:
+    pairs = list(zip(reversed(first), reversed(second), strict=False))
+    return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))

@@ -1,0 +1,159 @@
+"""Finds the annotations in a data folder."""
+
+import os
+import re
+from pathlib import Path
+
+from dataset_scripts.items import Part, ReadOptions
+from dataset_scripts.media_search import ANNOTATION_FOLDER, visible_entries
+from dataset_scripts.names import has_media_suffix, some, split_named, split_within
+from dataset_scripts.readers import coco, credits
+from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.readers.files import file_kind, read_file
+from dataset_scripts.readers.hub import read_saved
+from dataset_scripts.readers.sidecars import caption_files, read_sidecars
+from dataset_scripts.text_files import read_start
+
+_SUFFIXES = {
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".token",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    ".xlsx",
+    ".xls",
+    ".ods",
+}
+_NOT_CAPTIONS = re.compile(
+    r"(readme|licen[cs]e|instances_|person_keypoints_|panoptic_|stuff_|dataset_infos?\.|gone\.tsv).*|.*lemma.*"
+    r"|(expert|crowdflower)annotations\.txt",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl)")
+
+
+def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
+    if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+        return read_saved(folder, options)
+    paths = _candidates(folder)
+    if options.coco_year:
+        return [read_file(path, options) for path in coco.official_files(paths, options.coco_year)]
+    kinds = {path: file_kind(path, options.encoding) for path in paths}
+
+    def of_kind(kind: str) -> list[Path]:
+        return [path for path in paths if kinds[path] == kind and not options.named_columns]
+
+    chosen = (
+        [path for path in paths if path.stem.lower() == "metadata" and path.suffix != ".json"]
+        or of_kind("karpathy")
+        or coco.official_files(paths, None)
+        or of_kind("tokens")
+        or of_kind("tgif")
+    )
+    if chosen:
+        _require_one_set(folder, chosen)
+        parts = {path: read_file(path, options) for path in chosen}
+    else:
+        parts, refusals = _read_tables(paths, options)
+        if not parts:
+            if sidecars := read_sidecars(folder, options):
+                return [sidecars]
+            raise ValueError(" ".join(map(str, list(refusals.values())[:3])) or _nothing_found(folder))
+        _require_one_set(folder, list(parts))
+        # The test split must not vanish because its columns were not understood.
+        for path, refusal in refusals.items():
+            if _split_of(folder, path) and all(_split_of(folder, read) for read in parts):
+                raise refusal
+    for path, part in parts.items():
+        if (split := _split_of(folder, path)) and (len(parts) > 1 or path.parent != folder or split == "train"):
+            for item in part.items:
+                item.split = item.split or split
+        if not part.credit.name:
+            part.credit = credits.credit_for(folder.name)
+    return list(parts.values())
+
+
+def _candidates(folder: Path) -> list[Path]:
+    """Files that may hold annotations: in the folder, and in subfolders named for annotations or for a split."""
+    seen: set[str] = set()
+    paths = []
+    places = [(folder, 0)]
+    for place, depth in places:
+        entries = visible_entries(str(place), seen)
+        names = {entry.name for entry in entries}
+        captioned = [entry.name for entry in entries if has_media_suffix(entry.name) or _may_be_frames(entry)]
+        sidecars = {text for name in captioned for text in caption_files(name, names)}
+        for entry in entries:
+            if entry.is_dir():
+                if depth < 2 and (ANNOTATION_FOLDER.fullmatch(entry.name) or split_named(entry.name)):
+                    places.append((Path(entry.path), depth + 1))
+            elif entry.name not in sidecars and not has_media_suffix(entry.name):
+                path = Path(entry.path)
+                if path.suffix.lower() in _SUFFIXES and not _NOT_CAPTIONS.fullmatch(entry.name) and entry.is_file():
+                    paths.append(path)
+    return paths
+
+
+def _may_be_frames(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir() and not (
+        split_named(entry.name) or ANNOTATION_FOLDER.fullmatch(entry.name) or entry.name == "images"
+    )
+
+
+def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Part], dict[Path, NoCaptionsError]]:
+    """The tables that hold captions, and why each other one does not. A broken table of captions is an error."""
+    parts, refusals = {}, {}
+    for path in paths:
+        if path.suffix.lower() == ".txt" and not _has_columns(path, options):
+            continue
+        try:
+            part = read_file(path, options)
+            if path.suffix.lower() == ".json" and not _names_media(part) and len(paths) > 1:
+                raise NoCaptionsError(f"{path} names no media files. If it holds the captions, name it directly.")
+            parts[path] = part
+        except NoCaptionsError as error:
+            refusals[path] = error
+    return parts, refusals
+
+
+def _has_columns(path: Path, options: ReadOptions) -> bool:
+    """Notes and split lists are text files too."""
+    lines = [line for line in read_start(path, options.encoding).split("\n") if line.strip()][:50]
+    return len(lines) > 1 and sum(bool(re.search(r"[\t,;|]", line)) for line in lines) > len(lines) / 2
+
+
+def _names_media(part: Part) -> bool:
+    """Any JSON object reads as a mapping of ids to captions, a settings file too."""
+    return part.columns.get("file") != ["id"] or any(
+        has_media_suffix(item.file) or len(item.captions) > 1 for item in part.items
+    )
+
+
+def _split_of(folder: Path, path: Path) -> str | None:
+    *parents, _ = path.relative_to(folder).parts
+    return split_within(path.stem) or next(filter(None, map(split_named, parents)), None)
+
+
+def _require_one_set(folder: Path, paths: list[Path]) -> None:
+    """Several files are one data set if each is for another split, or they are numbered shards."""
+    sets: dict[str | None, set[object]] = {}
+    for path in paths:
+        shard = _SHARD.fullmatch(path.name)
+        sets.setdefault(_split_of(folder, path), set()).add((path.parent, shard[1]) if shard else path)
+    if any(len(members) > 1 for members in sets.values()) or (None in sets and len(sets) > 1):
+        names = some([str(path.relative_to(folder)) for path in paths], 10)
+        raise ValueError(
+            f"{folder} holds several annotation files: {names}. Name the one to use instead of the folder."
+        )
+
+
+def _nothing_found(folder: Path) -> str:
+    return (
+        f"{folder} holds no annotations. It needs a table of file names and captions (CSV, XLSX, JSON, JSON Lines or "
+        "Parquet), a Flickr, COCO or TGIF file, or a .txt beside each picture. If they are elsewhere, name that file, "
+        "and this folder with --media."
+    )

@@ -1,0 +1,90 @@
+"""A table's rows as items, whether its captions come a row each or as a list."""
+
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from dataset_scripts.arrow_tables import StoredMedia
+from dataset_scripts.items import Item, Part, ReadOptions, checked_text
+from dataset_scripts.names import plain, some
+from dataset_scripts.readers.cells import captions_in, objects_in, split_in
+from dataset_scripts.readers.columns import Columns, NoCaptionsError, choose_columns
+from dataset_scripts.tables import Table, cell_text
+
+logger = logging.getLogger(__name__)
+
+
+def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
+    if not table.rows:
+        raise NoCaptionsError(f"{table.source} has no rows. It needs a file name and a caption in each.")
+    _unify_keys(table)
+    columns = choose_columns(table, options)
+    items: dict[tuple[str, str], list[Item]] = {}
+    for index, row in enumerate(table.rows):
+        try:
+            if item := _item(_repaired(row, table), columns):
+                _add(items.setdefault((item.id, item.file), []), item)
+        except ValueError as error:
+            raise ValueError(f"{table.where(index)}: {error}.") from None
+    found = [item for same_file in items.values() for item in same_file]
+    unsplit = [item.id for item in found if not item.split]
+    if 0 < len(unsplit) < len(found):
+        logger.warning("%s: %d items have no split, and will train: %s.", table.source, len(unsplit), some(unsplit, 3))
+    names = table.class_names.get(columns.objects or "", [])
+    return Part(table.source, table.format, folder, found, columns.by_role(), names)
+
+
+def _unify_keys(table: Table) -> None:
+    """JSON records from two hands may spell one key in two ways, though never both in one record."""
+    spellings: dict[str, list[str]] = {}
+    for column in table.columns:
+        spellings.setdefault(plain(column), []).append(column)
+    for first, *others in spellings.values():
+        if others and all(sum(name in row for name in (first, *others)) <= 1 for row in table.rows):
+            table.rows = [{first if key in others else key: cell for key, cell in row.items()} for row in table.rows]
+            table.columns = [column for column in table.columns if column not in others]
+
+
+def _repaired(row: dict[str, Any], table: Table) -> dict[str, Any]:
+    """One line of Flickr30k's results.csv lacks the separator between its number and its caption."""
+    if len(row) == 2 and table.columns == ["image_name", "comment_number", "comment"]:
+        match = re.fullmatch(r"\d+\s+(.+)", str(row.get("comment_number")))
+        return {**row, "comment": match[1]} if match else row
+    return row
+
+
+def _item(row: dict[str, Any], columns: Columns) -> Item | None:
+    captions = [caption for column in columns.captions for caption in captions_in(row.get(column))]
+    cell = row.get(columns.file)
+    name, file = (cell.name, cell.path) if isinstance(cell, StoredMedia) else (cell_text(cell),) * 2
+    if not file:
+        if captions:
+            raise ValueError(f"the caption {captions[0]!r:.60} has no file in column {columns.file!r}; fill it in")
+        return None
+    if columns.id:
+        name = cell_text(row.get(columns.id)) or name
+    item = Item(checked_text(name), checked_text(file), captions)
+    if columns.split:
+        item.split = split_in(row.get(columns.split))
+    if columns.objects:
+        item.objects = objects_in(row.get(columns.objects))
+    if columns.group:
+        item.group = checked_text(cell_text(row.get(columns.group))) or None
+    return item
+
+
+def _add(same_file: list[Item], item: Item) -> None:
+    """A file has one item for each split that names it. A split, group or labels need be on one of its rows only."""
+    known = next((other for other in same_file if other.split == item.split or not (other.split and item.split)), None)
+    if known is None:
+        same_file.append(item)
+        return
+    if known.group and item.group and known.group != item.group:
+        raise ValueError(f"{item.id} is in the groups {known.group!r} and {item.group!r}; give it one")
+    known.captions += item.captions
+    known.split, known.group = known.split or item.split, known.group or item.group
+    if item.objects is not None:
+        # Labels repeated beside each caption are the same instances.
+        known.objects = list((Counter(known.objects) | Counter(item.objects)).elements())

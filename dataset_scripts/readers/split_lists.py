@@ -1,0 +1,67 @@
+"""Text files that list the members of a split, one to a line, beside the annotations or in `splits/`."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from dataset_scripts.items import Part
+from dataset_scripts.names import base_name, some, split_within, without_media_suffix
+from dataset_scripts.text_files import read_text
+
+logger = logging.getLogger(__name__)
+
+
+def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -> None:
+    """Items in no list are left out; but where no list is for training, they are the training set."""
+    exact = {_key(item.id) for item in part.items}
+    by_base = defaultdict(list)
+    for key in exact:
+        by_base[base_name(key)].append(key)
+    splits_of: dict[str, dict[str, None]] = defaultdict(dict)
+    for path, split in _lists(annotation_file):
+        if base_name(without_media_suffix(path.stem)) in by_base:
+            continue  # the caption of train.jpg, not a list
+        names = [_key(line.strip()) for line in read_text(path, encoding).split("\n") if line.strip()]
+        matches = [[name] if name in exact else _by_base_name(name, by_base) for name in names]
+        if not any(matches):
+            continue
+        for keys in matches:
+            for key in keys:
+                splits_of[key][split] = None
+        if unknown := [name for name, keys in zip(names, matches, strict=True) if not keys]:
+            logger.info("%s: %s of its %s names are not in %s.", path, *_counts(unknown, names), annotation_file.name)
+    if not splits_of:
+        return
+    rest = [] if any("train" in splits for splits in splits_of.values()) else ["train"]
+    if unlisted := [item.id for item in part.items if _key(item.id) not in splits_of]:
+        if rest:
+            logger.info("%s: no list is for training, so the %s unlisted items train.", part.source, *_counts(unlisted))
+        else:
+            logger.info("%s: left out %s in no split list: %s.", part.source, *_counts(unlisted), some(unlisted, 3))
+    part.items = [
+        replace(item, split=split, captions=list(item.captions))
+        for item in part.items
+        for split in splits_of.get(_key(item.id), rest)
+    ]
+
+
+def _counts(*groups: list[str]) -> list[str]:
+    return [f"{len(group):,}" for group in groups]
+
+
+def _by_base_name(name: str, by_base: dict[str, list[str]]) -> list[str]:
+    """A list may leave out the folders that the annotations give, or add some."""
+    keys = [key for key in by_base.get(base_name(name), ()) if "/" not in key or "/" not in name]
+    return keys if len(keys) == 1 else []
+
+
+def _key(name: str) -> str:
+    return without_media_suffix(name.replace("\\", "/").removeprefix("./"))
+
+
+def _lists(annotation_file: Path) -> list[tuple[Path, str]]:
+    folder = annotation_file.parent
+    paths = sorted([*folder.glob("*.txt"), *folder.glob("splits/*.txt")])
+    visible = [path for path in paths if path != annotation_file and not path.name.startswith(".")]
+    return [(path, split) for path in visible if (split := split_within(path.stem)) and path.is_file()]

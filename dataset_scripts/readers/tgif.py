@@ -1,0 +1,32 @@
+"""TGIF's table: a link to a GIF, a tab and a caption."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import xxhash
+
+from dataset_scripts.items import Credit, Item, Part, ReadOptions
+from dataset_scripts.readers import credits
+from dataset_scripts.readers.token_files import read_named_lines
+
+FORMAT = "TGIF table"
+LINE = re.compile(r" *(?P<name>https?://\S+?\.gif(?:\?\S*)?)(?:\s+(?P<caption>[^\t]*))?\s*$", re.IGNORECASE)
+
+
+def read_tgif(path: Path, options: ReadOptions) -> Part:
+    captions = read_named_lines(path, options, LINE, "a link to a GIF, a tab and a caption")
+    folder = "" if options.media else "gifs/"
+    items = [Item(link, folder + name, captions[link]) for link, name in gif_names(list(captions)).items()]
+    is_tgif = "tgif" in path.name.lower() or all(".media.tumblr.com/" in link for link in captions)
+    return Part(str(path), FORMAT, path.parent, items, credit=credits.TGIF if is_tgif else Credit())
+
+
+def gif_names(links: list[str]) -> dict[str, str]:
+    """Each link's file name: its last part, as `wget` would save it, unless that is shared or unsafe."""
+    names = {link: link.partition("?")[0].rpartition("/")[2] for link in links}
+    uses = Counter(name.lower() for name in names.values())
+    for link, name in names.items():
+        if uses[name.lower()] > 1 or not re.fullmatch(r"\w[\w.-]{0,150}\.gif", name, re.ASCII | re.IGNORECASE):
+            names[link] = xxhash.xxh3_64_hexdigest(link.encode("utf-8")) + ".gif"
+    return names

@@ -1,0 +1,42 @@
+"""Flickr's token files: `name.jpg#0` or `name.jpg#zhc#0`, a tab or a space, and a caption."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
+from dataset_scripts.text_files import read_text
+
+# A comma or semicolon before the `#` would be a table's row, whose caption holds a "#1".
+LINE = re.compile(
+    r"[ \t]*(?P<name>(?:[^\t,;|#\s]| (?<!\.\w{3} )){1,300}?|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)"
+)
+
+
+def read_token_file(path: Path, options: ReadOptions) -> Part:
+    captions = read_named_lines(path, options, LINE, "name.jpg#0, a tab and a caption")
+    return Part(str(path), "token file", path.parent, [Item(name, name, texts) for name, texts in captions.items()])
+
+
+def read_named_lines(path: Path, options: ReadOptions, pattern: re.Pattern[str], form: str) -> dict[str, list[str]]:
+    """The captions of each name, from lines that match `pattern`."""
+    captions: dict[str, list[str]] = {}
+    for number, line in _lines(read_text(path, options.encoding)):
+        try:
+            if match := pattern.match(line):
+                texts = captions.setdefault(match["name"], [])
+                if caption := (match["caption"] or "").strip():
+                    texts.append(checked_caption(caption))
+            elif not (line.startswith("#") or (not captions and _is_heading(line))):
+                raise ValueError(f"expected {form}, but found {line!r:.80}; correct or remove the line")
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}.") from None
+    return captions
+
+
+def _is_heading(line: str) -> bool:
+    return not re.search(r"#\d|://|\w\.\w{3,4}\s", line)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip())
