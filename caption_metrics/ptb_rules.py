@@ -78,7 +78,7 @@ def _contractions() -> list[Rule]:
     fused = [f"(?i:({word[:3]}){word[3:]})" for word in words.FUSED_WORDS]
     elided = [
         f"{_APOSTROPHE}(?i:n{_APOSTROPHE}?|em|till?|cause|[2-9]0s)",
-        f"(?i:dunkin|somethin|ol|[ldj]){_APOSTROPHE}",
+        f"(?i:(?:dunkin|somethin|ol|[ldj]){_APOSTROPHE}|cap{_APOSTROPHE}n)",
         f"[A-HJ-XZn]{_ANY_APOSTROPHE}{_LETTER}{{2,}}",
         f"{_LETTER}+[aeiouyAEIOUY]{_ANY_APOSTROPHE}[aeiouA-Z]{_LETTER}*",
         f"{any_of(words.ELIDED_WORDS)}|[oO]{_ANY_APOSTROPHE}[oO]",
@@ -137,6 +137,7 @@ def _abbreviations() -> list[Rule]:
         (rf"([A-Za-z])\.{_SPACE}+(?:{opener}|{_TAG}){_SPACE}", _as_is),
         (rf"({any_of(words.CLOSING_ABBREVIATIONS)}\.)(?s:..)?", _as_is),
         (rf"(?:{any_of(words.LEADING_ABBREVIATIONS)}|{_INITIALS}|[A-Za-z])\.", _as_is),
+        (rf"((?i:(?:canada|eu|japan|korean|non|sino)-u\.s|u\.s\.-u\.(?:k|s\.s\.r))){_SPACE}", _as_is),
         (rf"({any_of(words.NUMBERING_ABBREVIATIONS)}\.){_SPACE}?\d", _as_is),
         # No sentence ends just before a comma, so that stop belongs to the word.
         (rf"({_WORD}\.){_SOFT_STOP}", _without_soft_hyphens),

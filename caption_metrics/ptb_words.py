@@ -32,7 +32,7 @@ SENTENCE_OPENERS = r"""
 FUSED_WORDS = "cannot gimme gonna gotta lemme wanna".split()
 
 # An apostrophe inside or at an end of these does not split them.
-ELIDED_WORDS = r"cont'd\.? nor'easter c'mon e'er s'mores ev'ry li'l nat'l".split()
+ELIDED_WORDS = r"cont'd\.? nor'easter c'est c'mon e'er s'mores ev'ry li'l nat'l".split()
 
 FILE_EXTENSIONS = """
     bat bmp c cgi class cpp dll doc docx exe gif gz h htm html jar java jpeg jpg mov mp3 pdf php pl png ppt ps py sql

@@ -1,0 +1,76 @@
+"""Caption scores for any `transformers.Trainer`."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from caption_metrics.document_frequencies import DocumentFrequencies
+from caption_metrics.meteor_process import MeteorError, require_meteor
+from caption_metrics.metrics import WITHOUT_JAVA, parse_metrics
+from caption_metrics.scoring import score
+from caption_metrics.tokenizers import check_tokenizer
+
+_logger = logging.getLogger(__name__)
+
+
+def make_compute_metrics(
+    processor: Any,
+    references: Sequence[Sequence[str]] | None = None,
+    metrics: str | Iterable[str] = WITHOUT_JAVA,
+    *,
+    tokenizer: str = "ptb",
+    document_frequencies: DocumentFrequencies | str | os.PathLike[str] | None = None,
+) -> Callable[[Any], dict[str, float]]:
+    """A `compute_metrics` for a trainer whose predictions are generated token ids.
+
+    Args:
+        processor: The model's tokenizer or processor: anything with `batch_decode`.
+        references: The raw captions of each evaluation item, in order. By default the labels are decoded.
+        metrics, tokenizer, document_frequencies: As for `score`. If Java fails during a run, METEOR is NaN.
+    """
+    names = parse_metrics(metrics)
+    if tokenizer != "auto":
+        check_tokenizer(tokenizer)
+    if "meteor" in names:
+        require_meteor()
+    if document_frequencies is not None and not isinstance(document_frequencies, DocumentFrequencies):
+        document_frequencies = DocumentFrequencies.load(document_frequencies)
+
+    def compute_metrics(output: Any) -> dict[str, float]:
+        captions = _decode(processor, _token_ids(output.predictions, "predictions", (2,)))
+        groups = _decode_labels(processor, output.label_ids) if references is None else references
+        score_with = partial(score, captions, groups, tokenizer=tokenizer, document_frequencies=document_frequencies)
+        try:
+            result = score_with(names)
+        except MeteorError as error:
+            _logger.warning("METEOR is NaN this time: %s.", error)
+            others = [name for name in names if name != "meteor"]
+            result = (score_with(others) if others else {}) | {"meteor": math.nan}
+        # Loggers take numbers only.
+        return {name: value for name, value in result.items() if isinstance(value, float)}
+
+    return compute_metrics
+
+
+def _token_ids(values: Any, name: str, dimensions: tuple[int, ...]) -> np.ndarray:
+    ids = np.asarray(values[0] if isinstance(values, tuple) else values)
+    if ids.dtype.kind not in "iu" or ids.ndim not in dimensions:
+        remedy = "pass references" if name == "labels" else "generate captions, as with predict_with_generate=True"
+        raise ValueError(f"{name} must be token ids, not {ids.dtype} of shape {ids.shape}: {remedy}")
+    return ids
+
+
+def _decode(processor: Any, ids: np.ndarray) -> list[str]:
+    # Trainers pad with -100.
+    return processor.batch_decode([row[row >= 0].tolist() for row in ids], skip_special_tokens=True)
+
+
+def _decode_labels(processor: Any, labels: Any) -> list[list[str]]:
+    """Labels are (items, length), or (items, references, length) with rows of padding where an item has fewer."""
+    ids = _token_ids(labels, "labels", (2, 3))
+    return [[text for text in _decode(processor, np.atleast_2d(rows)) if text.strip()] or [""] for rows in ids]
