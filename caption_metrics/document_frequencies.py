@@ -57,6 +57,7 @@ class DocumentFrequencies:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file."""
         facts = {"format": _FORMAT, "version": _VERSION, "documents": str(self.documents), "tokenizer": self.tokenizer}
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(safetensors.numpy.save(self._arrays(), facts))
 
     @classmethod
