@@ -73,7 +73,7 @@ def read_karpathy(path: Path, document: dict) -> Part:
             except ValueError as error:
                 raise ValueError(f"image {name}: {error}") from None
             items.append(Item(checked_text(image_id), f"{folder}/{name}" if folder else name, captions, split))
-    credit = credits.credit_for(str(document.get("dataset")))
+    credit = credits.COCO if document.get("dataset") == "coco" else credits.credit_for(str(document.get("dataset")))
     if credit.name:
         credit = replace(credit, citation=f"{credit.citation} {credits.KARPATHY_SPLIT}")
     return Part(str(path), KARPATHY, path.parent, items, credit=credit)

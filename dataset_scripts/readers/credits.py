@@ -19,7 +19,6 @@ KARPATHY_SPLIT = (
     "Split: Karpathy and Fei-Fei, Deep Visual-Semantic Alignments for Generating Image Descriptions, CVPR 2015."
 )
 _BY_NAME = {
-    "coco": COCO,
     "flickr8k": Credit(
         "Flickr8k",
         "Hodosh, Young and Hockenmaier, Framing Image Description as a Ranking Task: Data, Models and Evaluation "
@@ -34,6 +33,6 @@ _BY_NAME = {
 
 
 def credit_for(*names: str) -> Credit:
-    """Only an exact name counts: `flickr8k-cn` has other authors, and `coco_the_cat` is no COCO."""
+    """Only an exact name counts: `flickr8k-cn` has other authors."""
     known = (_BY_NAME.get(re.sub(r"[\W_]|(text|token\.txt|images)$", "", name.lower())) for name in names)
     return next(filter(None, known), Credit())

@@ -80,7 +80,7 @@ def _label(parts: list[Part], items: list[Item], paths: list[Path]) -> None:
         if names and its_names != names:
             raise ValueError(f"{path} and {paths[0]} list different categories. {_REMEDY}")
         names = its_names
-        by_name = {name: objects for name, objects in images.values()}
+        by_name = dict(images.values())
         for item in items:
             stem = _stem(item.file)
             name, objects = images.get(item.id, ("", None))

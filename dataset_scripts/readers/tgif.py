@@ -17,12 +17,17 @@ LINE = re.compile(r" *(?P<name>https?://\S+?\.gif(?:\?\S*)?)(?:\s+(?P<caption>[^
 def read_tgif(path: Path, options: ReadOptions) -> Part:
     captions = read_named_lines(path, options, LINE, "a link to a GIF, a tab and a caption")
     folder = "" if options.media else "gifs/"
-    items = [Item(link, folder + name, captions[link]) for link, name in gif_names(list(captions)).items()]
+    items = [Item(link, folder + name, captions[link]) for link, name in _gif_names(list(captions)).items()]
     is_tgif = "tgif" in path.name.lower() or all(".media.tumblr.com/" in link for link in captions)
     return Part(str(path), FORMAT, path.parent, items, credit=credits.TGIF if is_tgif else Credit())
 
 
-def gif_names(links: list[str]) -> dict[str, str]:
+def link_of(item: Item) -> str:
+    """A link that is listed in two splits has its split before it in one of its ids."""
+    return item.id.removeprefix(f"{item.split}/")
+
+
+def _gif_names(links: list[str]) -> dict[str, str]:
     """Each link's file name: its last part, as `wget` would save it, unless that is shared or unsafe."""
     names = {link: link.partition("?")[0].rpartition("/")[2] for link in links}
     uses = Counter(name.lower() for name in names.values())

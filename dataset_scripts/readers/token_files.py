@@ -7,10 +7,8 @@ from pathlib import Path
 from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
 from dataset_scripts.text_files import read_text
 
-# A comma or semicolon before the `#` would be a table's row, whose caption holds a "#1".
-LINE = re.compile(
-    r"[ \t]*(?P<name>(?:[^\t,;|#\s]| (?<!\.\w{3} )){1,300}?|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)"
-)
+# The name is one word, or ends in an extension: a table's row whose caption holds "#1" is neither.
+LINE = re.compile(r"[ \t]*(?P<name>[^\s,;|#]{1,300}|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)")
 
 
 def read_token_file(path: Path, options: ReadOptions) -> Part:
