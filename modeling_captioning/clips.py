@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from .images import as_shown, decoding
-from .media_limits import Refusal, check_animation_size, check_frame_count
+from .media_limits import Refusal, check_animation_size, check_frame_count, reason_of
 
 
 class Clip(ABC):
@@ -34,6 +34,11 @@ def evenly_spaced(timeline: Sequence[int], count: int) -> list[int]:
     return [bisect_right(timeline, start + (2 * span + 1) * length // (2 * count)) - 1 for span in range(count)]
 
 
+def animation_timeline(delays: Iterable[float]) -> list[int]:
+    """Browsers show a frame for 100 ms when it asks for 10 or fewer."""
+    return [0, *accumulate(round(delay) if delay > 10 else 100 for delay in delays)]
+
+
 class FrameSequence(Clip):
     """A list, an array or a folder of frames, each shown for the same time."""
 
@@ -53,7 +58,7 @@ class FrameSequence(Clip):
                 yield self._read_picture(item)
             except (Refusal, OSError) as error:
                 name = Path(item).name if isinstance(item, str | Path) else index
-                raise Refusal(f"frame {name}: {error}") from error
+                raise Refusal(f"frame {name}: {reason_of(error)}") from error
 
 
 class Animation(Clip):
@@ -68,9 +73,8 @@ class Animation(Clip):
         self._first = 1 if picture.info.get("default_image") else 0
 
     def timeline(self) -> Sequence[int]:
-        delays = (self._load(index).info.get("duration", 0) for index in range(self._length - self._first))
-        # Browsers show a frame for 100 ms when it asks for 10 or fewer.
-        return [0, *accumulate(round(delay) if delay > 10 else 100 for delay in delays)]
+        indices = range(self._length - self._first)
+        return animation_timeline(self._load(index).info.get("duration", 0) for index in indices)
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         with decoding():

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 
 from .clips import Animation, Clip, FrameSequence, evenly_spaced, is_animated, natural_order
 from .images import as_shown, open_picture, picture_from_array
-from .media_formats import count_gif_frames, is_gif, read_head, video_demuxer
-from .media_limits import Refusal
+from .media_formats import gif_delays, is_gif, read_head, video_demuxer
+from .media_limits import Refusal, reason_of
 from .media_streams import is_url, open_stream
 from .videos import Video
 
@@ -98,7 +98,7 @@ def _open(source: Any) -> Iterator[Image.Image | Clip]:
             head = read_head(stream)
             if demuxer := video_demuxer(head):
                 yield Video(stream, demuxer)
-            elif is_gif(head) and count_gif_frames(stream, stop_at=2) > 1:
+            elif is_gif(head) and len(gif_delays(stream, stop_at=2)) > 1:
                 yield Video(stream, "gif")
             else:
                 picture = open_picture(stream)
@@ -153,13 +153,8 @@ def _keeping_place(picture: Image.Image) -> Iterator[None]:
 def _naming(source: Any) -> Iterator[None]:
     try:
         yield
-    except Refusal as error:
-        raise MediaError(_name(source), str(error)) from error
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise MediaError(_name(source), "the file does not exist; check the path") from error
-    except OSError as error:
-        reason = f"it cannot be read ({error.strerror or error}); check the path and its permissions"
-        raise MediaError(_name(source), reason) from error
+    except (Refusal, OSError) as error:
+        raise MediaError(_name(source), reason_of(error)) from error
 
 
 def _name(source: Any) -> str:

@@ -59,8 +59,8 @@ def unrecognised(head: bytes) -> Refusal:
     return Refusal(next(reasons, "it is not a picture or a clip in a supported format; convert it to JPEG, PNG or MP4"))
 
 
-def count_gif_frames(stream: IO[bytes], stop_at: int | None = None) -> int:
-    """Walks a GIF's blocks up to its end mark, decoding nothing."""
+def gif_delays(stream: IO[bytes], stop_at: int | None = None) -> list[int]:
+    """Each frame's delay in milliseconds. Walks the blocks up to the end mark, decoding nothing."""
 
     def take(length: int) -> bytes:
         data = stream.read(length)
@@ -74,19 +74,24 @@ def count_gif_frames(stream: IO[bytes], stop_at: int | None = None) -> int:
     stream.seek(6)
     width, height, flags = struct.unpack("<HHBxx", take(7))
     skip_palette(flags)
-    frames = 0
-    while frames != stop_at and (mark := take(1)) != b";":
+    delays: list[int] = []
+    delay = 0
+    while len(delays) != stop_at and (mark := take(1)) != b";":
         if mark == b",":
             left, top, frame_width, frame_height, flags = struct.unpack("<HHHHB", take(9))
             skip_palette(flags)
-            frames += 1
-            check_animation_size(max(width, left + frame_width), max(height, top + frame_height), frames)
+            delays.append(delay)
+            delay = 0
+            check_animation_size(max(width, left + frame_width), max(height, top + frame_height), len(delays))
         elif mark != b"!":
-            raise Refusal(f"the GIF is damaged after frame {frames}; copy or download it again")
-        length = take(2)[1]  # The first byte is an extension's label, or a frame's code size.
+            raise Refusal(f"the GIF is damaged after frame {len(delays)}; copy or download it again")
+        label, length = take(2)  # In a frame, the first of these is the code size.
+        if (mark, label, length) == (b"!", 0xF9, 4):
+            hundredths, length = struct.unpack("<xHxB", take(5))
+            delay = 10 * hundredths
         while length:
             length = take(length + 1)[-1]
-    return frames
+    return delays
 
 
 def check_complete(stream: IO[bytes], demuxer: str) -> None:

@@ -13,6 +13,14 @@ class Refusal(ValueError):
     """Why some media cannot be read. `media.py` adds the file's name."""
 
 
+def reason_of(error: Refusal | OSError) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return "the file does not exist; check the path"
+    return f"it cannot be read ({error.strerror or error}); check the path and its permissions"
+
+
 def truncated(kind: str) -> Refusal:
     return Refusal(f"the {kind} is truncated; copy or download it again")
 

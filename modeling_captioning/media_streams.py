@@ -4,6 +4,7 @@ import http.client
 import io
 import os
 import stat
+import string
 import tempfile
 import time
 import urllib.error
@@ -36,6 +37,8 @@ def open_stream(source: Any) -> Iterator[IO[bytes]]:
         yield io.BytesIO(source)
     elif not hasattr(source, "read"):
         raise Refusal("it is not media; give a path, a URL, bytes, a binary file, a PIL image, an array or frames")
+    elif getattr(source, "closed", False):
+        raise Refusal("the file is closed; keep it open, or give its path")
     elif not isinstance(source.read(0), bytes):
         raise Refusal("it was opened as text; open it with mode 'rb'")
     elif hasattr(source, "seekable") and source.seekable():
@@ -51,11 +54,9 @@ def open_stream(source: Any) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _download(url: str) -> Iterator[IO[bytes]]:
-    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-    request = urllib.request.Request(quoted, headers={"User-Agent": "captioner"})
     deadline = time.monotonic() + DOWNLOAD_SECONDS
     try:
-        with _web_opener().open(request, timeout=SILENCE_SECONDS) as response:
+        with _request(url) as response:
             promised = response.length
             _check_length(promised or 0)
             with _spooled(response, deadline) as stream:
@@ -72,8 +73,8 @@ def _download(url: str) -> Iterator[IO[bytes]]:
         raise Refusal(f"the download failed ({cause}); check the address and try again") from error
 
 
-def _web_opener() -> urllib.request.OpenerDirector:
-    """Unlike the default opener, this one has no handler for a redirect to another protocol."""
+def _request(url: str) -> http.client.HTTPResponse:
+    # Unlike the default opener, this one has no handler for a redirect to another protocol.
     opener = urllib.request.OpenerDirector()
     for handler in (
         urllib.request.ProxyHandler,
@@ -85,7 +86,14 @@ def _web_opener() -> urllib.request.OpenerDirector:
         urllib.request.UnknownHandler,
     ):
         opener.add_handler(handler())
-    return opener
+    try:
+        parts = urllib.parse.urlsplit(url)
+        path, query = (urllib.parse.quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
+        request = urllib.request.Request(parts._replace(path=path, query=query).geturl())
+        request.add_header("User-Agent", "captioner")
+        return opener.open(request, timeout=SILENCE_SECONDS)
+    except ValueError as error:
+        raise urllib.error.URLError(error) from error
 
 
 @contextmanager

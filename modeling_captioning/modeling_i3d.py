@@ -121,6 +121,7 @@ class _Block(nn.Module):
 
 
 def _max_pool(hidden: torch.Tensor, kernel: Triple, stride: Triple) -> torch.Tensor:
+    hidden = hidden.contiguous(memory_format=torch.channels_last_3d)  # Pooling is vectorised over channels.
     # Zeros are neutral as padding, because every pool follows a ReLU.
     return functional.max_pool3d(_pad_same(hidden, kernel, stride), kernel, stride)
 

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +12,9 @@ from typing import IO, Any
 
 from PIL import Image
 
-from .clips import Clip
+from .clips import Clip, animation_timeline
 from .images import as_shown
-from .media_formats import check_complete, count_gif_frames
+from .media_formats import check_complete, gif_delays
 from .media_limits import MAX_FRAME_PIXELS, Refusal, check_frame_count, check_frame_size
 
 # Keyed by the signs of a display matrix's first four terms. Phones record sideways and store the turn.
@@ -48,23 +48,37 @@ class Video(Clip):
         return self._index.timeline
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        with self._open() as track, closing(self._decode(track, indices)) as decoded:
-            for position, frame in enumerate(decoded):
-                if position == 0:
-                    turn = _turn_upright(frame)
-                picture = _to_picture(frame, float(track.sample_aspect_ratio or 1))
-                yield picture if turn is None else picture.transpose(turn)
+        done = 0
+        try:
+            for picture in self._pictures(indices, skip=True):
+                yield picture
+                done += 1
+        except Refusal:
+            if not self._index.keyframes:
+                raise
+            # A file may mark as a keyframe what is none. The last word goes to plain decoding, as in `check`.
+            yield from self._pictures(indices[done:], skip=False)
 
     def check(self) -> None:
         indices = range(len(self.timeline()) - 1)
         with self._open() as track:
-            for _ in self._decode(track, indices):
+            for _ in self._decode(track, indices, skip=False):
                 pass
+
+    def _pictures(self, indices: Sequence[int], skip: bool) -> Iterator[Image.Image]:
+        with self._open() as track, closing(self._decode(track, indices, skip)) as decoded:
+            # Browsers ignore the pixel shape that a GIF declares.
+            pixel_aspect = 1 if self._demuxer == "gif" else float(track.sample_aspect_ratio or 1)
+            for position, frame in enumerate(decoded):
+                if position == 0:
+                    turn = _turn_upright(frame)
+                picture = _to_picture(frame, pixel_aspect)
+                yield picture if turn is None else picture.transpose(turn)
 
     @cached_property
     def _index(self) -> _Index:
         if self._demuxer == "gif":
-            count_gif_frames(self._stream)
+            return _Index(animation_timeline(gif_delays(self._stream)), [])
         check_complete(self._stream, self._demuxer)
         times, keyframes, ending = array("q"), [], (-(2**63), 0)
         with self._open() as track:
@@ -85,10 +99,10 @@ class Video(Clip):
         if len(starts) < len(times):
             return _Index(range(len(times) + 1), [])
         last_delay = ending[1] if ending[1] > 0 else (starts[-1] - starts[0]) // max(1, len(starts) - 1) or 1
-        can_skip = not reordered and self._demuxer != "gif" and keyframes == sorted(keyframes)
+        can_skip = not reordered and keyframes == sorted(keyframes)
         return _Index([*starts, starts[-1] + last_delay], keyframes if can_skip else [])
 
-    def _decode(self, track: Any, indices: Sequence[int]) -> Any:
+    def _decode(self, track: Any, indices: Sequence[int], skip: bool) -> Generator[Any, None, None]:
         """Yields the decoder's frame for each index. One that the decoder leaves out is filled by its neighbour."""
         timeline, keyframes = self._index.timeline, self._index.keyframes
         done, index, frame = 0, -1, None
@@ -97,7 +111,7 @@ class Video(Clip):
             skipping = False
             for number, packet in enumerate(_packets(track)):
                 keyframe = bisect_right(keyframes, timeline[indices[done]], key=lambda entry: entry[0]) - 1
-                if keyframe >= 0 and number < keyframes[keyframe][1]:
+                if skip and keyframe >= 0 and number < keyframes[keyframe][1]:
                     skipping = True
                     continue
                 if skipping:
@@ -145,6 +159,11 @@ class Video(Clip):
                     raise Refusal("the file has no video track; give a picture or a clip")
                 if track.codec_context is None:
                     raise Refusal("the video's codec is not supported; convert it to H.264 MP4")
+                if track.codec_context.width == 0:  # All that is left of a size that the decoder has refused.
+                    raise Refusal(
+                        f"its frames are damaged, or over the limit of {MAX_FRAME_PIXELS:,} pixels; "
+                        "copy it again or scale it down"
+                    )
                 check_frame_size(track.codec_context.width, track.codec_context.height)
                 track.codec_context.options = dict(_DECODER_OPTIONS)
                 yield track
