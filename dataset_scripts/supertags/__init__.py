@@ -1,0 +1,5 @@
+"""CCG supertags for captions, from the bundled tagger or from a parser's output. See docs/supertags.md."""
+
+from dataset_scripts.supertags.captions import add_supertags
+
+__all__ = ["add_supertags"]

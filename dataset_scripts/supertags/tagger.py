@@ -1,0 +1,107 @@
+"""The supertagger: a few pretrained transformer layers and a bidirectional LSTM over word pieces."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import models, normalizers, pre_tokenizers
+from torch import nn
+from transformers import BertConfig, BertModel
+
+from dataset_scripts.supertags.weights import read_weights, write_weights
+
+SPECIAL_PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
+_UNKNOWN, _START, _END = 1, 2, 3
+WINDOW_WORDS, _PIECES_PER_WORD = 48, 4
+POSITIONS = WINDOW_WORDS * _PIECES_PER_WORD + 2
+EMBEDDINGS, EMBEDDING_BITS, LAYER_BITS = "encoder.embeddings.word_embeddings.weight", 2, 5
+_BATCH_PIECES = 256
+
+
+class Supertagger(nn.Module):
+    def __init__(self, pieces: list[str], tags: list[str], encoder: dict[str, Any], lstm_size: int) -> None:
+        super().__init__()
+        self.about = {"pieces": pieces, "tags": tags, "encoder": encoder, "lstm_size": lstm_size}
+        self.tags = tags
+        config = BertConfig(vocab_size=len(pieces), attention_probs_dropout_prob=0.0, **encoder)
+        self.encoder = BertModel(config, add_pooling_layer=False)
+        self.lstm = nn.LSTM(config.hidden_size, lstm_size, batch_first=True, bidirectional=True)
+        self.dropout = nn.Dropout(0.2)
+        self.head = nn.Linear(2 * lstm_size, len(tags))
+        self._wordpiece = models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="[UNK]")
+        self._normalizer, self._splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+        self._known_words: dict[str, list[int]] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> "Supertagger":
+        weights, about = read_weights(path)
+        # Building the layers draws random numbers. A seeded run must not depend on whether its tags were cached.
+        with torch.random.fork_rng(devices=[]):
+            tagger = cls(about["pieces"], about["tags"], about["encoder"], about["lstm_size"])
+        tagger.load_state_dict(weights)
+        return tagger.eval()
+
+    def save(self, path: Path) -> None:
+        weights = self.state_dict()
+        bits = {name: LAYER_BITS for name, weight in weights.items() if weight.dim() == 2 and "embeddings" not in name}
+        write_weights(path, weights, {**bits, EMBEDDINGS: EMBEDDING_BITS}, self.about)
+
+    def forward(self, pieces: torch.Tensor) -> torch.Tensor:
+        """Piece ids (sentences, length), never padded, to tag logits (sentences, length, tags)."""
+        states, _ = self.lstm(self.encoder(input_ids=pieces).last_hidden_state)
+        return self.head(self.dropout(states))
+
+    def encode(self, words: Sequence[str]) -> tuple[list[int], list[int]]:
+        """The piece ids of a sentence with its start and end, and the word that each inner piece is from."""
+        pieces = [self._pieces(word) for word in words]
+        owners = [index for index, own in enumerate(pieces) for _ in own]
+        return [_START, *(piece for own in pieces for piece in own), _END], owners
+
+    def can_read(self, words: Sequence[str]) -> bool:
+        """False where most words are in a script other than Latin."""
+        return 2 * sum(_UNKNOWN in self._pieces(word) for word in words) <= len(words)
+
+    def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """One tag for each word. Long sentences are read in windows of equal size."""
+        windows = [(index, window) for index, words in enumerate(sentences) for window in _windows(words)]
+        tagged: list[list[str]] = [[] for _ in sentences]
+        for (index, _), tags in zip(windows, self._tag_windows([window for _, window in windows]), strict=True):
+            tagged[index] += tags
+        return tagged
+
+    @torch.inference_mode()
+    def _tag_windows(self, windows: list[Sequence[str]]) -> list[list[str]]:
+        encoded = [self.encode(words) for words in windows]
+        by_length = defaultdict(list)
+        for index, (pieces, _) in enumerate(encoded):
+            by_length[len(pieces)].append(index)
+        tagged: list[list[str]] = [[] for _ in windows]
+        for length, indices in by_length.items():
+            size = max(1, _BATCH_PIECES // length)
+            for start in range(0, len(indices), size):
+                batch = indices[start : start + size]
+                # Rounding depends on a batch's shape. One shape per length keeps a near tie from
+                # going one way or the other with the sentences that happen to be tagged alongside.
+                filled = batch + batch[:1] * (size - len(batch))
+                logits = self(torch.tensor([encoded[index][0] for index in filled]))
+                for index, scores in zip(batch, logits[:, 1:-1], strict=False):
+                    votes = torch.zeros(len(windows[index]), len(self.tags))
+                    votes.index_add_(0, torch.tensor(encoded[index][1]), scores)
+                    tagged[index] = [self.tags[best] for best in votes.argmax(1).tolist()]
+        return tagged
+
+    def _pieces(self, word: str) -> list[int]:
+        if word not in self._known_words:
+            parts = self._splitter.pre_tokenize_str(self._normalizer.normalize_str(word))
+            pieces = [piece.id for part, _ in parts for piece in self._wordpiece.tokenize(part)] or [_UNKNOWN]
+            # The last piece always stays: an ending says the most about a word's tag.
+            self._known_words[word] = pieces[:-1][: _PIECES_PER_WORD - 1] + pieces[-1:]
+        return self._known_words[word]
+
+
+def _windows(words: Sequence[str]) -> Iterator[Sequence[str]]:
+    count = -(-len(words) // WINDOW_WORDS)
+    for index in range(count):
+        yield words[index * len(words) // count : (index + 1) * len(words) // count]
