@@ -125,7 +125,7 @@ def actions(backbone: str, labels: Path, clips: list[Path]) -> dict[str, Any]:
 
     results = {}
     for clip in clips:
-        pixels = torch.from_numpy(np.stack(read_frames(clip, model.config.num_frames, shrink))).permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(np.array(read_frames(clip, model.config.num_frames, shrink))).permute(0, 3, 1, 2)
         start = time.process_time()
         top = model(pixels[None] / 127.5 - 1).logits[0].softmax(0).topk(3)
         ranked = {names[index]: round(float(share), 2) for share, index in zip(*top, strict=True)}
@@ -145,5 +145,5 @@ if __name__ == "__main__":
     options = vars(parser.parse_args())
     job = options.pop("job")
     with tempfile.TemporaryDirectory() as scratch:
-        run = {"reading": reading, "bulk": bulk}.get(job)
-        print(json.dumps(run(Path(scratch), **options) if run else actions(**options), indent=1))
+        runs: dict[str, Callable[..., Any]] = {"reading": reading, "bulk": bulk}
+        print(json.dumps(runs[job](Path(scratch), **options) if job in runs else actions(**options), indent=1))
