@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import importlib.util
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 # A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
 # Only the chosen one is imported, so that `--help` and `score` never wait for torch.
@@ -15,6 +17,7 @@ COMMANDS = {
     "train": "train a captioner on your pictures or clips",
     "caption": "caption files and folders",
     "evaluate": "caption a split of a data set and score the captions",
+    "push": "upload a model folder to the Hugging Face Hub",
     "score": "score predictions against references",
     "check": "say what a data set holds, and list its unusable files",
     "supertag": "tag captions with CCG supertags, or score the tagger",
@@ -28,7 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [_with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
     _log_to_stderr()
     try:
-        args = _parser(words[0] if words else "").parse_args(words)
+        _refuse_shadowed_packages()
+        parser = _parser(words[0] if words else "")
+        args, others = parser.parse_known_args(words)
+        if "trainer_flags" in args:
+            args.trainer_flags = others
+        elif others:
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
         return args.run(args)
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
@@ -42,6 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("captioner: interrupted", file=sys.stderr)
         return 130
+
+
+def _refuse_shadowed_packages() -> None:
+    """`python -m` and `accelerate launch` look in the current folder first, where a trainers.py is no rarity."""
+    home = Path(__file__).resolve().parent.parent
+    for package in PACKAGES:
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin and Path(spec.origin).resolve() != home / package / "__init__.py":
+            raise ValueError(
+                f"{spec.origin} hides captioner's own {package} package. Rename it, or run from another folder."
+            )
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:
@@ -75,5 +95,6 @@ class _StderrHandler(logging.Handler):
 def _log_to_stderr() -> None:
     for package in PACKAGES:
         logger = logging.getLogger(package)
-        logger.setLevel(logging.INFO)
+        # Under `accelerate launch`, the first process speaks for all.
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         logger.handlers = [_StderrHandler()]

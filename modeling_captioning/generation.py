@@ -67,6 +67,18 @@ def resolve_options(
     return options
 
 
+def set_decoding(model: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """Makes `changes` part of the model's own generation config, and returns all its options."""
+    options = resolve_options(model.generation_config, None, changes)
+    # transformers refuses to save a setting that the chosen way of decoding ignores.
+    ignored = {"max_length"} | (set() if options["do_sample"] else {"temperature", "top_k", "top_p"})
+    ignored |= set() if options["num_beams"] > 1 else {"length_penalty"}
+    kept = {name: value for name, value in options.items() if name not in ignored and value != _DEFAULTS[name]}
+    tokens = {name: getattr(model.config, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    model.generation_config = GenerationConfig(**kept, **tokens)
+    return options
+
+
 def _refuse_impossible(options: dict[str, Any]) -> None:
     for name, least in _LEAST.items():
         if not isinstance(options[name], int) or options[name] < least:

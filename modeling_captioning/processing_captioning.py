@@ -15,6 +15,7 @@ from .backbones import IMAGENET_MEAN, IMAGENET_STD, preprocessing_of
 from .media import read_frames
 from .portable_code import save_code
 from .vocabulary import build_tokenizer, length_limit
+from .words import word_spans
 
 IGNORED = -100
 _SHORTEST_SIDE = 32
@@ -140,14 +141,28 @@ class CaptioningProcessor(ProcessorMixin):
         return batch
 
     def token_ids(self, captions: Sequence[str]) -> list[list[int]]:
-        backend = self.tokenizer.backend_tokenizer
-        backend.encode_special_tokens = True
-        return [encoding.ids for encoding in backend.encode_batch_fast(list(captions), add_special_tokens=False)]
+        return [
+            encoding.ids for encoding in self._backend().encode_batch_fast(list(captions), add_special_tokens=False)
+        ]
 
     def labels(self, captions: Sequence[str]) -> list[list[int]]:
         """Each caption's tokens and the end token. A caption that is cut has none: it does not end there."""
         limit, end = self.max_caption_length, [self.tokenizer.eos_token_id]
         return [ids + end if len(ids) <= limit else ids[:limit] for ids in self.token_ids(captions)]
+
+    def spread_over_tokens(self, caption: str, word_tags: Sequence[str]) -> list[str]:
+        """Gives each token the tag of the word that it is part of; "" if it is part of none, as punctuation is."""
+        words = word_spans(caption)
+        if len(words) != len(word_tags):
+            raise ValueError(f"The caption {caption!r} has {len(words)} words but {len(word_tags)} tags.")
+        tag_at = {place: tag for span, tag in zip(words, word_tags, strict=True) for place in range(*span)}
+        spans = self._backend().encode(caption, add_special_tokens=False).offsets
+        return [tag_at.get(end - 1, "") for _, end in spans]
+
+    def _backend(self) -> Any:
+        backend = self.tokenizer.backend_tokenizer
+        backend.encode_special_tokens = True
+        return backend
 
     def texts(self, tokens: Tensor) -> list[str]:
         """The captions that rows of tokens spell."""

@@ -1,6 +1,6 @@
 """How a caption is cut into the words that a word-level model reads and writes."""
 
-from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import PreTokenizedString, Regex, decoders, normalizers, pre_tokenizers
 
 # Scripts written without spaces are cut into characters, each with its combining marks.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -31,3 +31,11 @@ _NORMALIZER, _SPLITTER = word_normalizer(), word_splitter()
 def split_words(caption: str) -> list[str]:
     """Lower-case words without punctuation: "A man's T-shirt." gives a, man, 's, t-shirt."""
     return [word for word, _ in _SPLITTER.pre_tokenize_str(_NORMALIZER.normalize_str(caption))]
+
+
+def word_spans(caption: str) -> list[tuple[int, int]]:
+    """Where in the caption each of its `split_words` stands."""
+    text = PreTokenizedString(caption)
+    text.normalize(_NORMALIZER.normalize)
+    _SPLITTER.pre_tokenize(text)
+    return [span for _, span, _ in text.get_splits(offset_referential="original", offset_type="char")]

@@ -1,0 +1,105 @@
+"""`captioner evaluate`: captions a split of a data set, and scores the captions."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from caption_cli.data_arguments import add_data_arguments, data_options
+from caption_cli.model_arguments import add_model_arguments, generation_options, load_pipeline
+from caption_cli.predictions import write_predictions
+from caption_cli.score_report import add_scoring_arguments, check_output_file, check_scoring_arguments, report_scores
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = {"val": "validation", "valid": "validation", "dev": "validation"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--split", metavar="NAME", help="test, validation or train (default: test, or else validation)")
+    parser.add_argument("--skip-unusable", action="store_true", help="leave out files that cannot be read")
+    parser.add_argument(
+        "--write-predictions", type=Path, metavar="FILE", help="write .json for the COCO server, or .jsonl"
+    )
+    add_model_arguments(parser)
+    add_scoring_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_scoring_arguments(args)
+    if args.write_predictions:
+        check_output_file(args.write_predictions, args.overwrite)
+        if args.write_predictions.suffix.lower() not in (".json", ".jsonl"):
+            raise ValueError(f"Cannot write {args.write_predictions}: end its name in .json or .jsonl.")
+
+    from accelerate import PartialState
+
+    from dataset_scripts import load_captions
+    from dataset_scripts.checking import require_usable
+    from dataset_scripts.supertags import add_supertags
+    from model_cards.record import record_of
+    from modeling_captioning.generation import describe_decoding, set_decoding
+    from trainers.adapter import CaptionerAdapter
+    from trainers.examples import with_captions
+    from trainers.validation import validate, validation_loader
+
+    pipe = load_pipeline(args)
+    decoding = describe_decoding(set_decoding(pipe.model, generation_options(args)))
+    data = load_captions(args.data, **data_options(args))
+    split, rows, training = _choose_split(data, args, record_of(pipe.model).get("run", {}).get("held_out", []))
+    usable, skipped = require_usable(type(data)({split: rows}), args.skip_unusable)
+    rows, scorable = usable[split], any(usable[split]["captions"][:])
+    if scorable:
+        rows = with_captions(rows, split)
+    elif not args.write_predictions:
+        raise ValueError(f"The {split} split has no captions to score against. Add --write-predictions FILE.")
+    if scorable and getattr(pipe.model.config, "tag_names", None):
+        rows, _ = add_supertags(rows)
+
+    adapter = CaptionerAdapter(pipe.model, pipe.processor)
+    found = validate(adapter, validation_loader(adapter.encode(rows), args.batch_size))
+    if not PartialState().is_main_process:
+        return 0
+    ids = rows["id"][:]
+    if args.write_predictions:
+        write_predictions(args.write_predictions, ids, found.captions)
+        logger.info("Wrote %d predictions to %s.", len(ids), args.write_predictions)
+    if scorable:
+        tasks = {name: round(value, 2) for name, value in found.metrics.items() if name != "loss"}
+        extra = {"split": split, "skipped": skipped[split], "decoding": decoding, **tasks}
+        report_scores(args, ids, found.captions, rows["captions"][:], training_captions=training, extra=extra)
+    return 0
+
+
+def _choose_split(data: Any, args: argparse.Namespace, held_out: list[str]) -> tuple[str, Any, list[str] | None]:
+    """The split's name and rows, and the training captions. Training inputs are scored only when asked for."""
+    from model_cards.record import portable_id
+
+    splits = dict(data)
+    if "validation" not in splits and "train" in splits:
+        unseen = set(held_out)
+        is_held = [portable_id(name) in unseen for name in data["train"]["id"][:]]
+        for name, side in (("validation", True), ("train", False)) if any(is_held) else ():
+            splits[name] = data["train"].select([row for row, held in enumerate(is_held) if held == side])
+
+    asked = args.split and _SPLITS.get(args.split.lower(), args.split.lower())
+    wanted = [name for name in ("test", "validation") if name in splits]
+    if not args.write_predictions:
+        wanted.sort(key=lambda name: not any(splits[name]["captions"][:]))
+    if not asked and not wanted:
+        raise ValueError(
+            f"{args.data} has no test or validation split, and none of it was held out when {args.model} was trained. "
+            "To score all of it, add --split train."
+        )
+    split = asked or wanted[0]
+    if not splits.get(split):
+        raise ValueError(f"{args.data} has no {split} split. Give --split one of {', '.join(splits)}.")
+    if split not in data:
+        logger.info("Scoring the %d inputs that training held out.", len(splits[split]))
+    training = (
+        [caption for captions in splits["train"]["captions"][:] for caption in captions]
+        if splits.get("train")
+        else None
+    )
+    return split, splits[split], training

@@ -1,0 +1,96 @@
+"""Prepares a run's data: checks it, withholds captions, holds out validation inputs and adds MLAIC's labels."""
+
+import logging
+from typing import Any
+
+from datasets import DatasetDict
+
+from caption_cli.settings import Settings
+from caption_metrics.tokenizers import suggest_tokenizer
+from dataset_scripts.checking import require_usable
+from dataset_scripts.objects import add_objects
+from dataset_scripts.selection import hold_out, keep_captions
+from dataset_scripts.supertags import add_supertags
+from model_cards.record import portable_id
+from modeling_captioning.modeling_base import Captioner
+from trainers.examples import with_captions
+
+logger = logging.getLogger(__name__)
+
+Facts = dict[str, Any]
+
+
+def select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tuple[DatasetDict, Facts]:
+    """The training and validation splits, and what the record says of them. `earlier_run` is that of `--init`."""
+    data, skipped = require_usable(data, settings.skip_unusable)
+    if "train" not in data:
+        raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
+    train, held_out = with_captions(data["train"], "training"), []
+    if "validation" in data and any(data["validation"]["captions"][:]):
+        validation = with_captions(data["validation"], "validation")
+    else:
+        names, unseen = [portable_id(name) for name in train["id"][:]], set(earlier_run.get("held_out", []))
+        if unseen and unseen < set(names):  # The starting model has trained on all the others.
+            train, validation = (
+                train.select([row for row, name in enumerate(names) if (name in unseen) == side])
+                for side in (False, True)
+            )
+        else:
+            train, validation = hold_out(train, settings.seed)
+        held_out = [portable_id(name) for name in validation["id"][:]]
+        logger.info("There is no validation split, so %d inputs are held out of training.", len(held_out))
+    if settings.captions_per_image:
+        train = keep_captions(train, settings.captions_per_image, settings.seed)
+    earlier = earlier_run.get("settings", {}).get("captions_per_image")
+    if earlier_run and earlier != settings.captions_per_image:
+        logger.warning(
+            "%s was trained on %s caption(s) of each input, and this run uses %s. For a re-K result, give the same "
+            "--captions-per-image and --seed to both.",
+            *(settings.init, earlier or "all", settings.captions_per_image or "all"),
+        )
+    captions = sum(map(len, train["captions"][:]))
+    logger.info("Training on %d inputs with %d captions; validating on %d.", len(train), captions, len(validation))
+    return DatasetDict(train=train, validation=validation), {"held_out": held_out, "skipped": skipped}
+
+
+def add_task_labels(
+    data: DatasetDict, settings: Settings, start: Captioner | None, earlier_run: Facts
+) -> tuple[DatasetDict, Facts]:
+    """Leaves the columns `objects` and `tags` in the data for just those tasks that MLAIC is to learn."""
+    facts: Facts = {}
+    source, detector, syntax = settings.objects, settings.detector, settings.syntax
+    if start is not None:
+        syntax = bool(start.config.tag_names) and syntax is not False
+        if not start.config.object_names:
+            source = "none"
+        elif source == "auto" and "objects" not in data["train"].column_names and earlier_run.get("objects"):
+            source = earlier_run["objects"]["kind"].replace("labels", "auto")
+            detector = earlier_run["objects"].get("detector")
+
+    if source == "auto":
+        source = "labels" if "objects" in data["train"].column_names and any(data["train"]["objects"][:]) else "none"
+        if source == "none":
+            logger.warning(
+                "The data has no object labels, so that task is off. --objects nouns or detector makes some."
+            )
+    if source == "none":
+        data = DatasetDict(
+            {split: rows.select_columns(sorted(set(rows.column_names) - {"objects"})) for split, rows in data.items()}
+        )
+    else:
+        data, facts["objects"] = add_objects(data, source, detector)
+
+    if syntax is None:
+        captions = [caption for row in data["train"]["captions"][:] for caption in row]
+        syntax = bool(settings.tag_file) or suggest_tokenizer(captions) == "ptb"
+        if not syntax:
+            logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
+    if syntax:
+        data["train"], facts["tags"] = add_supertags(data["train"], settings.tag_file)
+        try:
+            data["validation"], _ = add_supertags(data["validation"], settings.tag_file)
+        except ValueError:
+            logger.info("%s does not cover the validation captions, so tag accuracy is not shown.", settings.tag_file)
+    for task, found in facts.items():
+        logger.info("%s: %s.", task.capitalize(), found["source"])
+    return data, facts

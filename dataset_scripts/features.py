@@ -1,0 +1,108 @@
+"""Computes a frozen backbone's features once, and keeps them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xxhash
+from accelerate import PartialState
+from torch import Tensor
+from tqdm import tqdm
+
+from dataset_scripts.cache_location import cache_root
+from dataset_scripts.features_store import FeatureStore
+from dataset_scripts.file_digests import file_digests
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.processing_captioning import CaptioningProcessor
+
+# Raise this whenever the same file, weights and settings come to give other features.
+_CACHE_VERSION = 1
+_BATCH_SIZE = 32
+_CONFIG_KEYS_WITHOUT_EFFECT = {"architectures", "dtype", "id2label", "label2id", "transformers_version"}
+
+
+@dataclass
+class CachedFeatures:
+    store: FeatureStore
+    digests: list[str]
+
+    def __getitem__(self, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self.store.read([self.digests[row] for row in rows]))
+
+
+def cached_features(
+    files: Sequence[str], model: Captioner, processor: CaptioningProcessor, processes: PartialState | None = None
+) -> CachedFeatures:
+    """The features of `files`, computing those that the cache lacks. All of `processes` must call this together."""
+    config = model.config
+    side = getattr(config, "grid_size", None)
+    layout = ((side * side, config.feature_size), np.float16) if side else ((config.feature_size,), np.float32)
+    store = FeatureStore(cache_root() / "features" / _cache_key(model, processor), *layout)
+    digests = file_digests(files)
+    missing = list({digest: file for digest, file in zip(digests, files, strict=True) if digest not in store}.items())
+    # A run that is killed and started again forms the same batches, and so gets the same bits.
+    batches = [dict(missing[start : start + _BATCH_SIZE]) for start in range(0, len(missing), _BATCH_SIZE)]
+    if missing:
+        store.require_space(len(missing))
+
+    if processes is not None and processes.num_processes > 1:
+        processes.wait_for_everyone()  # All must see what is missing before any adds to it.
+        own = batches[processes.process_index :: processes.num_processes]
+        _compute(own, store, model, processor, quiet=not processes.is_main_process)
+        processes.wait_for_everyone()
+        store.refresh()
+        # Machines that share no disk each need every feature.
+        batches = [batch for batch in batches if any(digest not in store for digest in batch)]
+    _compute(batches, store, model, processor)
+    store.refresh()
+    return CachedFeatures(store, digests)
+
+
+@torch.no_grad()
+def _compute(
+    batches: list[dict[str, str]],
+    store: FeatureStore,
+    model: Captioner,
+    processor: CaptioningProcessor,
+    quiet: bool = False,
+) -> None:
+    total = sum(map(len, batches))
+    with tqdm(total=total, desc="Features", unit="file", disable=quiet or not total, mininterval=1) as progress:
+        for batch, pixels in zip(batches, _read_ahead(batches, processor), strict=True):
+            features = model.encode(**{name: tensor.to(model.device) for name, tensor in pixels.items()})
+            store.append(list(batch), features.float().cpu().numpy())
+            progress.update(len(batch))
+
+
+def _read_ahead(batches: list[dict[str, str]], processor: CaptioningProcessor) -> Iterator[dict[str, Tensor]]:
+    """Decodes the next batch while the backbone works on this one."""
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        waiting = None
+        for batch in [*batches, {}]:
+            started = pool.map(processor.read, batch.values())
+            if waiting is not None:
+                yield processor.stack(list(waiting))
+            waiting = started
+
+
+def _cache_key(model: Captioner, processor: CaptioningProcessor) -> str:
+    encoder = model.encoder
+    architecture = {
+        name: value
+        for name, value in encoder.backbone.config.to_dict().items()
+        if not name.startswith("_") and name not in _CONFIG_KEYS_WITHOUT_EFFECT
+    }
+    settings = [architecture, encoder.pooling, encoder.grid_size, processor.pixel_settings()]
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    digest.update(weights_digest(encoder).encode())
+    return f"v{_CACHE_VERSION}-{digest.hexdigest()}"
+
+
+def weights_digest(module: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for _, weight in sorted(module.state_dict().items()):
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()

@@ -1,0 +1,62 @@
+"""Seeded choices among captions and inputs: the paper's re-K setting, and a held-out validation set."""
+
+import hashlib
+from typing import TypeVar
+
+from datasets import Dataset, DatasetDict
+
+Data = TypeVar("Data", Dataset, DatasetDict)
+
+_VALIDATION_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 2, 5000
+
+
+def keep_captions(data: Data, per_input: int, seed: int = 42) -> Data:
+    """Keeps `per_input` captions of each training input. Validation and test splits keep all of theirs.
+
+    The choice depends on the seed, the input's id and its number of captions, never on their text, and a smaller
+    choice is part of a larger one. Call this before anything is derived from the captions.
+    """
+    if not isinstance(per_input, int) or per_input < 1:
+        raise ValueError(f"Cannot keep {per_input!r} captions per input: give a whole number of 1 or more.")
+    if isinstance(data, DatasetDict):
+        if "train" not in data:
+            raise ValueError(f"Only training captions are withheld, but the splits are {', '.join(data)}.")
+        return DatasetDict({**data, "train": keep_captions(data["train"], per_input, seed)})
+    kept = []
+    for name, captions in zip(data["id"][:], data["captions"][:], strict=True):
+        order = sorted(range(len(captions)), key=lambda index: _lot(seed, f"{name}#{index}"))
+        kept.append([captions[index] for index in sorted(order[:per_input])])
+    return with_column(data, "captions", kept)
+
+
+def hold_out(train: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """Moves about a tenth of the inputs into a validation set. Inputs of one `group` stay together."""
+    groups: dict[str, list[int]] = {}
+    keys = train["group"][:] if "group" in train.column_names else train["id"][:]
+    for row, (key, name) in enumerate(zip(keys, train["id"][:], strict=True)):
+        groups.setdefault(key or name, []).append(row)
+    wanted = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, round(_VALIDATION_SHARE * len(train))))
+    held: list[int] = []
+    # The largest group always trains.
+    largest = max(groups, key=lambda key: len(groups[key]), default="")
+    for key in sorted(groups.keys() - {largest}, key=lambda key: _lot(seed, key)):
+        if len(held) < wanted:
+            held += groups[key]
+    if len(held) < _FEWEST_HELD_OUT:
+        raise ValueError(
+            f"There is no validation split, and {len(train)} inputs in {len(groups)} group(s) are too few to hold "
+            f"{_FEWEST_HELD_OUT} out. Add inputs with captions, or give a validation split."
+        )
+    return train.select(sorted(set(range(len(train))) - set(held))), train.select(sorted(held))
+
+
+def with_column(dataset: Dataset, name: str, values: list, feature: object = None) -> Dataset:
+    """The data set with one column added or replaced."""
+    feature = feature or dataset.features.get(name)
+    others = dataset.remove_columns(name) if name in dataset.column_names else dataset
+    return others.flatten_indices(keep_in_memory=True).add_column(name, values, feature=feature)
+
+
+def _lot(seed: int, name: str) -> bytes:
+    """A random draw that is the same on every machine and in every version of Python and NumPy."""
+    return hashlib.blake2b(f"{seed}/{name}".encode(errors="backslashreplace"), digest_size=8).digest()

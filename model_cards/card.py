@@ -1,0 +1,191 @@
+"""Renders a model card. Every figure and caption in it comes from the training record."""
+
+import re
+from typing import Any
+
+import yaml
+
+from modeling_captioning.hub_upload import MODEL_PLACEHOLDER
+
+_ARCHITECTURES = {
+    "lstm-captioner": (
+        "LSTM captioner",
+        "A pooled feature of the input starts an LSTM that writes the caption (Chen, Wu, Zhao and Jin, "
+        '"Language Resource Efficient Learning for Captioning", 2021).',
+    ),
+    "mlaic": (
+        "MLAIC captioner",
+        "Two LSTMs attend to a grid of features and write the caption (Zhao et al., "
+        '"A Multi-task Learning Approach for Image Captioning", 2018).',
+    ),
+}
+_SCORES = {
+    "cider_d": "CIDEr-D",
+    "bleu_4": "BLEU-4",
+    "rouge_l": "ROUGE-L",
+    "object_map": "Object mAP",
+    "tag_accuracy": "Tag accuracy",
+}
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+_USAGE = f"""```python
+from transformers import pipeline
+
+captioner = pipeline("image-captioning", model="{MODEL_PLACEHOLDER}", trust_remote_code=True)
+print(captioner("photo.jpg")[0]["generated_text"])
+```
+
+This runs the Python files in this repository, and needs `transformers`, `torch` and `pillow`, and `av` for video
+files. With the `captioner` package installed, `modeling_captioning.pipeline(model)` does the same without them."""
+
+Record = dict[str, Any]
+
+
+def render_card(record: Record) -> str:
+    model, stages = record["model"], record["stages"]
+    title, summary = _ARCHITECTURES[model["architecture"]]
+    objectives = " and then ".join(as_text(stage["objective"].upper()) for stage in stages)
+    sections = [
+        f"---\n{yaml.safe_dump(_metadata(record, title), sort_keys=False)}---",
+        f"# {title}",
+        f"{summary} It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}.",
+        "## Use",
+        _USAGE,
+        *_scores(record),
+        *_data(record),
+        "## Model",
+        _table(["Setting", "Value"], [[name.replace("_", " "), value] for name, value in model.items()]),
+        "## Training",
+        _training_table(stages),
+        "Trained with " + as_text(", ".join(f"{name} {value}" for name, value in stages[-1]["versions"].items())) + ".",
+        "## Limits",
+        _limits(record),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _metadata(record: Record, title: str) -> Record:
+    last = record["stages"][-1]
+    metadata: Record = {
+        "library_name": "transformers",
+        "pipeline_tag": "image-to-text",
+        "tags": ["image-captioning", record["model"]["architecture"], last["objective"]],
+    }
+    if _HUB_ID.fullmatch(record["model"]["backbone"]):
+        metadata["base_model"] = record["model"]["backbone"]
+    if validation := last["validation"]:
+        name = last["data"]["name"] or "unnamed"
+        metrics = [
+            {
+                "type": key,
+                "name": label,
+                "value": round(validation["metrics"][key], 2),
+                "args": {"signature": validation["signature"]},
+            }
+            for key, label in _SCORES.items()
+            if key in validation["metrics"]
+        ]
+        result = {
+            "task": {"type": "image-to-text", "name": "Captioning"},
+            "dataset": {
+                "type": re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "unnamed",
+                "name": name,
+                "split": "validation",
+            },
+            "metrics": metrics,
+        }
+        metadata["model-index"] = [{"name": title, "results": [result]}]
+    return metadata
+
+
+def _scores(record: Record) -> list[str]:
+    stages = [stage for stage in record["stages"] if stage["validation"]]
+    if not record["stages"][-1]["validation"]:
+        return ["## Scores", "The last stage of training had no validation data, so there are none."]
+    last = stages[-1]["validation"]
+    shown = [name for name in _SCORES if name in last["metrics"]]
+    rows = [
+        [
+            stage["objective"].upper(),
+            f"{stage['validation']['step']} of {stage['steps']}",
+            *(f"{stage['validation']['metrics'].get(name, float('nan')):.1f}" for name in shown),
+        ]
+        for stage in stages
+    ]
+    return [
+        "## Scores",
+        f"On {last['inputs']:,} validation inputs, ×100, with {as_text(record['model']['decoding'])}. These inputs "
+        "picked the model, so expect a little less on new ones.",
+        _table(["After", "Step kept", *(_SCORES[name] for name in shown)], rows),
+        f"Signature: {as_text(last['signature'])}",
+        "## Examples",
+        "The model's captions for validation inputs taken at even intervals.",
+        _table(["Input", "Caption"], [[example["id"], example["caption"]] for example in last["examples"]]),
+    ]
+
+
+def _data(record: Record) -> list[str]:
+    paragraphs = ["## Data"]
+    for data in {repr(stage["data"]): stage["data"] for stage in record["stages"]}.values():
+        paragraphs.append(
+            f"{as_text(data['name'] or 'An unnamed data set')}: {data['inputs']:,} training inputs with "
+            f"{data['captions']:,} captions, at most {data['most_captions_per_input']} for one input."
+        )
+        paragraphs += [
+            f"{label}: {as_text(data[key])}"
+            for key, label in [("citation", "Credit"), ("license", "Terms")]
+            if data[key]
+        ]
+    run = record.get("run", {})
+    if per_input := run.get("settings", {}).get("captions_per_image"):
+        paragraphs.append(
+            f"Training kept {per_input} of each input's captions (re-{per_input}), and withheld the rest."
+        )
+    if held_out := run.get("held_out"):
+        paragraphs.append(f"The data had no validation split, so {len(held_out):,} inputs were held out.")
+    if skipped := sum(run.get("skipped", {}).values()):
+        paragraphs.append(f"{skipped:,} unusable files were skipped.")
+    for key, label in [("objects", "Object labels"), ("tags", "Supertags")]:
+        if run.get(key):
+            paragraphs.append(f"{label}: {as_text(run[key]['source'])}.")
+    return paragraphs
+
+
+def _training_table(stages: list[Record]) -> str:
+    columns = [
+        {
+            "epochs": round(stage["epochs"], 2),
+            **{key: stage[key] for key in ("steps", "processes", "device")},
+            **stage["settings"],
+        }
+        for stage in stages
+    ]
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
+    return _table(["Setting", *(stage["objective"].upper() for stage in stages)], rows)
+
+
+def _limits(record: Record) -> str:
+    model, inputs = record["model"], record["stages"][-1]["data"]["inputs"]
+    limits = [
+        f"It has seen {inputs:,} inputs. It describes anything else in their terms, and gives no sign of doubt.",
+        "It can name things that are not there, and it repeats the biases of its training captions, such as guesses "
+        "about a person's gender or age.",
+        f"Its captions have about {model['max_caption_length']} tokens at most.",
+    ]
+    if model["tokenizer"] == "word":
+        limits.append(f"It writes in lower case, without punctuation, from a vocabulary of {model['vocabulary']:,}.")
+    limits.append("It includes the backbone's weights, so the backbone's licence applies, as do the data's terms.")
+    return "\n".join(f"- {limit}" for limit in limits)
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [[as_text(cell) for cell in row] for row in [header, *rows]]
+    lines.insert(1, ["---"] * len(header))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def as_text(value: object) -> str:
+    """One line that Markdown shows as it is: no markup, HTML, link, formula or table cell comes out of it."""
+    line = " ".join("".join(char if char.isprintable() else " " for char in str(value)).split())
+    markup = r"[\\`*\[\]<>|&#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", line)

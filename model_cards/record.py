@@ -1,0 +1,44 @@
+"""The training record: a JSON file that travels with a model, and from which its card is rendered."""
+
+import hashlib
+import json
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+from model_cards.card import render_card
+from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME, FolderModel
+
+RECORD_VERSION = 1
+
+
+def record_of(model: FolderModel) -> dict[str, Any]:
+    """The record of a model's training so far."""
+    saved = model.description().get(RECORD_NAME)
+    if saved is None:
+        return {"format_version": RECORD_VERSION, "stages": []}
+    return parse_record(saved, f"{model.name_or_path}/{RECORD_NAME}")
+
+
+def parse_record(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        record = json.loads(content)
+        is_newer = record["format_version"] > RECORD_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{name} is damaged ({error}). Copy it again, or delete it.") from error
+    if is_newer:
+        raise ValueError(f"{name} was written by a newer version of captioner. Upgrade it.")
+    return record
+
+
+def attach_record(model: FolderModel, record: dict[str, Any]) -> None:
+    """Gives a model the record and the card that it will be saved with."""
+    content = json.dumps(record, indent=1, default=str)
+    model.attach_description({RECORD_NAME: content.encode(), CARD_NAME: render_card(record).encode(errors="replace")})
+
+
+def portable_id(name: str) -> str:
+    """An input's id as a record holds it. A whole path would tell readers about the user's machine."""
+    path = PurePosixPath(name) if PurePosixPath(name).is_absolute() else PureWindowsPath(name)
+    if not path.is_absolute():
+        return name
+    return f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}/{path.name}"

@@ -1,0 +1,110 @@
+"""The settings of each trainer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from caption_metrics.rewards import parse_reward
+from caption_metrics.tokenizers import TOKENIZERS
+
+_UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "neftune_noise_alpha", "prediction_loss_only")
+
+
+def _setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class CaptionTrainingArguments(TrainingArguments):
+    """`TrainingArguments` with defaults that suit a captioner. A batch counts examples: see `captions_per_example`."""
+
+    learning_rate: float = _setting(2e-3, "The peak learning rate.")
+    weight_decay: float = _setting(0.1, "AdamW's weight decay.")
+    warmup_steps: float = _setting(0.03, "Steps of warm-up, or below 1 their share of all steps.")
+    max_grad_norm: float = _setting(5.0, "The norm to which gradients are clipped.")
+    num_train_epochs: float = _setting(8.0, "An XE epoch visits every caption; an RL epoch every input.")
+    per_device_train_batch_size: int = _setting(64, "Examples in a training batch, on each device.")
+    per_device_eval_batch_size: int = _setting(32, "Inputs in an evaluation batch, on each device.")
+    eval_strategy: str = _setting("epoch", "When to validate: epoch, steps or no.")
+    eval_on_start: bool = _setting(True, "Validate before the first step, so that the starting model can win.")
+    metric_for_best_model: str | None = _setting("cider_d", "The validation score that picks the model.")
+    logging_steps: float = _setting(100, "Steps between log lines.")
+    save_total_limit: int | None = _setting(1, "Checkpoints kept. Each also holds the best weights so far.")
+    ddp_find_unused_parameters: bool | None = _setting(False, "Every trainable weight takes part in every step.")
+    ddp_broadcast_buffers: bool | None = _setting(False, "No buffer changes in a training step.")
+
+    captions_per_example: int = _setting(1, "Captions of one input that share an XE example, and its encoding.")
+    backbone_learning_rate: float | None = _setting(None, "For a trainable backbone; by default learning_rate / 10.")
+    keep_best_model: bool = _setting(True, "End with the weights that validated best, not with the last.")
+    scoring_tokenizer: str = _setting("auto", "How scores and rewards cut captions into tokens.")
+
+    def __post_init__(self) -> None:
+        self._require("learning_rate", self.learning_rate >= 0, "0 or more")
+        self._require("backbone_learning_rate", (self.backbone_learning_rate or 0) >= 0, "0 or more")
+        self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "above 0")
+        self._require("label_smoothing_factor", 0 <= self.label_smoothing_factor < 1, "at least 0 and below 1")
+        self._require("scoring_tokenizer", self.scoring_tokenizer in ("auto", *TOKENIZERS), f"in {tuple(TOKENIZERS)}")
+        for name in (
+            "captions_per_example",
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+            "gradient_accumulation_steps",
+        ):
+            self._require(name, getattr(self, name) >= 1, "1 or more")
+        for name in _UNSUPPORTED:
+            self._require(name, not getattr(self, name), "left out: the captioning trainers do not support it")
+        self._require("keep_best_model", self.metric_for_best_model or not self.keep_best_model, "off without a metric")
+        if self.load_best_model_at_end:
+            # The stock mechanism needs a checkpoint at each validation, and cannot pick step 0.
+            self.load_best_model_at_end, self.keep_best_model = False, True
+        # Without this, processes on a machine with no accelerator would not find each other.
+        self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
+        self.dataloader_pin_memory: bool = self.dataloader_pin_memory and not self.use_cpu
+        self.data_seed: int | None = self.seed if self.data_seed is None else self.data_seed
+        self.remove_unused_columns = False
+        self.logging_nan_inf_filter = False
+        super().__post_init__()
+
+    def _require(self, name: str, holds: object, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} is {getattr(self, name)!r}, but it must be {rule}.")
+
+
+@dataclass
+class SCSTTrainingArguments(CaptionTrainingArguments):
+    """Settings of self-critical training. A batch counts inputs."""
+
+    learning_rate: float = _setting(1e-4, "The peak learning rate.")
+    weight_decay: float = _setting(0.0, "AdamW's weight decay.")
+    num_train_epochs: float = _setting(6.0, "An RL epoch visits every input once.")
+    logging_steps: float = _setting(50, "Steps between log lines.")
+
+    reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, or a mix such as cider_d+0.5*bleu_4.")
+    num_samples: int = _setting(1, "Sampled captions that are trained on, for each input.")
+    supervised_weight: float | None = _setting(
+        None, "The share of the supervised loss that stays; by default the model's: 0.005 for MLAIC, otherwise 0."
+    )
+
+    def __post_init__(self) -> None:
+        parse_reward(self.reward)
+        self._require("num_samples", self.num_samples >= 1, "1 or more")
+        self._require("supervised_weight", 0 <= (self.supervised_weight or 0) <= 1, "from 0 to 1")
+        super().__post_init__()
+
+
+@dataclass
+class GPCTrainingArguments(SCSTTrainingArguments):
+    """Settings of generalised pairwise comparison: how many captions of each kind a sample is compared with."""
+
+    m_l: int = _setting(2, "Captions drawn from the whole training set, which score low.")
+    m_m: int = _setting(2, "Further samples from the model, which score in the middle.")
+    m_h: int = _setting(1, "The greedy caption, which scores high: 0 or 1.")
+
+    def __post_init__(self) -> None:
+        self._require("m_l", self.m_l >= 0, "0 or more")
+        self._require("m_m", self.m_m >= 0, "0 or more")
+        self._require("m_h", self.m_h in (0, 1), "0 or 1, since an input has one greedy caption")
+        self._require("m_h", self.m_l + self.m_m + self.m_h, "1 when m_l and m_m are 0: GPC needs a comparison")
+        super().__post_init__()

@@ -1,0 +1,64 @@
+"""Writes folders so that a crash at any moment leaves the old content or the new."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then becomes `target` in one step."""
+    with _staging(target.with_name(f".{target.name}.partial"), target) as staging:
+        yield staging
+        _flush(staging)
+        remove_folder(target)
+        staging.rename(target)
+
+
+@contextmanager
+def model_files(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill with a model, whose files then move into `target`, beside whatever else is there.
+
+    Nothing loads a folder without a config.json, so that file leaves first and arrives last.
+    """
+    with _staging(target / ".model.partial", target) as staging:
+        yield staging
+        _flush(staging)
+        (target / "config.json").unlink(missing_ok=True)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+            file.replace(target / file.name)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renames first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.deleted")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+@contextmanager
+def _staging(staging: Path, target: Path) -> Iterator[Path]:
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError.
+        raise OSError(
+            f"Cannot write {target}: {error}. If the disk is full, free some space and run the same command again. "
+            "The last checkpoint is intact."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    for file in folder.iterdir():
+        if file.is_file():
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())

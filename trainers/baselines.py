@@ -1,0 +1,40 @@
+"""What a sampled caption's reward is compared with."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rewards(NamedTuple):
+    """Rewards by kind of caption, each (inputs, captions of that kind)."""
+
+    samples: Tensor  # the captions that are trained on
+    further_samples: Tensor
+    greedy: Tensor
+    corpus: Tensor
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Says which captions to compare with, and turns rewards into advantages.
+
+    As it stands it is GPC's baseline, and `Baseline(greedy=True)` is SCST's. Override `advantages` for another.
+
+    Args:
+        corpus: Captions drawn from the whole training set (the paper's m_l).
+        further_samples: Samples that are not trained on (m_m).
+        greedy: Whether to decode the greedy caption (m_h).
+    """
+
+    corpus: int = 0
+    further_samples: int = 0
+    greedy: bool = False
+
+    def advantages(self, rewards: Rewards) -> Tensor:
+        """Eq. 11: each sample's reward, less the mean reward of its input's comparison captions."""
+        compared = torch.cat([rewards.corpus, rewards.further_samples, rewards.greedy], dim=1)
+        if compared.shape[1] == 0:
+            raise ValueError("This baseline has no caption to compare with: set corpus, further_samples or greedy.")
+        return rewards.samples - compared.mean(1, keepdim=True)

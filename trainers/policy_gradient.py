@@ -1,0 +1,123 @@
+"""The one policy-gradient step, and the two objectives that use it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caption_metrics.diagnostics import diagnose
+from caption_metrics.rewards import prepare_reward
+from trainers.arguments import GPCTrainingArguments, SCSTTrainingArguments
+from trainers.baselines import Baseline, Rewards
+from trainers.cross_entropy import CaptionTrainer
+from trainers.examples import Batch, Examples
+from trainers.rewards import Reward, RewardFunction, reward_from_function
+
+
+class SCSTTrainer(CaptionTrainer):
+    """Self-critical sequence training: a sample's reward, less the greedy caption's, weighs its log-probability.
+
+    Takes the arguments of `CaptionTrainer`, with a model that XE has warmed up, and also:
+
+    Args:
+        reward: A function of `(captions, references, row)` that scores several captions of one input.
+            By default, `args.reward`.
+        baseline: What to compare a sample with, in place of the objective's own.
+    """
+
+    args: SCSTTrainingArguments
+    arguments_class: type[SCSTTrainingArguments] = SCSTTrainingArguments
+    objective = "scst"
+
+    def __init__(
+        self, *args: Any, reward: RewardFunction | None = None, baseline: Baseline | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.reward_function = reward
+        self.baseline = baseline or self._own_baseline()
+        chosen = self.args.supervised_weight
+        self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
+        # Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices.
+        self._supervises = bool(self._supervised_weight) or self.adapter.has_extra_tasks
+
+    def _own_baseline(self) -> Baseline:
+        return Baseline(greedy=True)
+
+    def _own_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"supervised_weight": self._supervised_weight}
+        if self.reward_function is not None:
+            settings["reward"] = "a function of the user's"
+        if self.baseline != self._own_baseline():
+            settings["baseline"] = type(self.baseline).__name__
+        return settings
+
+    def _training_examples(self) -> Examples:
+        return Examples(self._training_rows, captions_per_example=None, with_targets=False)
+
+    def _weight_in_step(self, batch: Batch) -> int:
+        return len(batch["rows"])
+
+    @cached_property
+    def _reward(self) -> Reward:
+        if self.reward_function is not None:
+            return reward_from_function(self.reward_function, self._training_rows.dataset)
+        return prepare_reward(self.args.reward, self._training_rows.captions, self._scoring_tokenizer)
+
+    def _batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Algorithm 1, lines 6 to 9: decode without gradients, score once, and replay the samples."""
+        rows, trained = batch["rows"], self.args.num_samples
+        with self.accelerator.autocast():
+            rollouts = self.adapter.roll_out(
+                batch["inputs"], trained + self.baseline.further_samples, self.baseline.greedy
+            )
+        rewards = self._score(rows, rollouts.texts, rollouts.ended)
+        advantages = self.baseline.advantages(rewards)
+
+        targets = self._one_caption_each(rows) if self._supervises else None
+        output = self.adapter.forward(
+            model, batch["inputs"], targets, rollouts.first(trained), self.args.label_smoothing_factor
+        )
+        loss = -(advantages.to(output.log_probs) * output.log_probs).mean()  # Eq. 13
+        if self._supervises:  # MLAIC's Eq. 16
+            loss = self._supervised_weight * output.loss + (1 - self._supervised_weight) * loss
+
+        samples = diagnose(
+            [text for texts in rollouts.texts for text in texts[:trained]], None, self._scoring_tokenizer
+        )
+        self._note(
+            reward=100 * rewards.samples.mean(),
+            baseline=100 * (rewards.samples - advantages).mean(),
+            advantage=100 * advantages.mean(),
+            entropy=output.entropy,
+            **samples,
+        )
+        return loss
+
+    def _score(self, rows: Sequence[int], decoded: list[list[str]], ended: list[list[bool]]) -> Rewards:
+        baseline, corpus = self.baseline, self._training_captions
+        draws = torch.randint(len(corpus), (len(rows), baseline.corpus)).tolist()
+        captions = [
+            text for own, drawn in zip(decoded, draws, strict=True) for text in own + [corpus[i] for i in drawn]
+        ]
+        flags = [flag for own in ended for flag in own + [True] * baseline.corpus]
+        kinds = [self.args.num_samples, baseline.further_samples, int(baseline.greedy), baseline.corpus]
+        values = self._reward([row for row in rows for _ in range(sum(kinds))], captions, flags)
+        return Rewards(*torch.as_tensor(values, dtype=torch.float32).view(len(rows), -1).split(kinds, dim=1))
+
+    def _one_caption_each(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        counts = torch.tensor([len(self._training_rows.captions[row]) for row in rows])
+        choices = (torch.rand(len(rows)) * counts).long()
+        return self._prepare_input(self._training_rows.targets(rows, choices[:, None].tolist()))
+
+
+class GPCTrainer(SCSTTrainer):
+    """Generalised pairwise comparison: SCST's step, with `m_l + m_m + m_h` captions in the baseline."""
+
+    args: GPCTrainingArguments
+    arguments_class = GPCTrainingArguments
+    objective = "gpc"
+
+    def _own_baseline(self) -> Baseline:
+        return Baseline(corpus=self.args.m_l, further_samples=self.args.m_m, greedy=bool(self.args.m_h))

@@ -1,0 +1,123 @@
+"""A `Trainer` that can be killed at any moment, and then goes on to the same weights."""
+
+import json
+import logging
+import signal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
+
+from trainers.adapter import CaptionerAdapter
+from trainers.atomic import model_files, new_folder, remove_folder
+from trainers.best_model import BestModel
+from trainers.callbacks import EpochEndsWithItsLastStep, StopSignals
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINT_VERSION = 1
+_STATE_NAME, _BEST_NAME = "captioner_state.json", "best_weights.safetensors"
+
+
+class ResumableTrainer(Trainer):
+    adapter: CaptionerAdapter
+
+    def __init__(self, *args: Any, callbacks: list[Any] | None = None, **kwargs: Any) -> None:
+        self._signals = StopSignals()
+        self._best = BestModel()
+        self._passes = (0, 0)
+        super().__init__(*args, callbacks=[EpochEndsWithItsLastStep(), self._signals, *(callbacks or [])], **kwargs)
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
+        if not resume and (found := checkpoints_in(Path(self.args.output_dir))):
+            raise FileExistsError(
+                f"{found[-1]} is a checkpoint of an earlier run. Call train(resume_from_checkpoint=True) to go on "
+                "from it, or choose another output_dir."
+            )
+        self._best, self._passes = BestModel(), (0, 0)
+        try:
+            return super().train(str(resume) if isinstance(resume, Path) else resume, **kwargs)
+        finally:
+            self._signals.release()
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        # Each pass gets a random stream of its own: processes draw different samples, and a resumed run the same.
+        step = self.state.global_step
+        self._passes = (step, self._passes[1] + 1 if self._passes[0] == step else 1)
+        entropy = np.random.SeedSequence([self.args.seed, self.args.process_index, *self._passes])
+        seed = int(entropy.generate_state(1)[0])
+        (torch.default_generator.manual_seed if self.args.device.type == "cpu" else torch.manual_seed)(seed)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        news = torch.stack([~tr_loss.isfinite(), tr_loss.new_tensor(self._signals.received)])
+        diverged, stop_signal = self.accelerator.gather(news[None]).max(0).values.tolist()
+        if diverged:
+            raise self._divergence("loss is")
+        self.control.should_save |= bool(stop_signal)
+        super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        if stop_signal:
+            logger.warning("Stopped after step %d, which is saved. Run again to go on.", self.state.global_step)
+            raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + int(stop_signal))
+
+    def _divergence(self, what: str) -> ValueError:
+        found = checkpoints_in(Path(self.args.output_dir))
+        kept = f" The last good checkpoint is {found[-1]}." if found else ""
+        return ValueError(
+            f"The {what} not finite at step {self.state.global_step}. Lower the learning rate "
+            f"({self.args.learning_rate:g}), or train without fp16.{kept}"
+        )
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
+            raise self._divergence("weights are")
+        if self.args.should_save:
+            run = Path(self.args.output_dir)
+            with new_folder(run / f"checkpoint-{self.state.global_step}") as folder:
+                self._write_checkpoint(folder)
+            for old in checkpoints_in(run)[: -(self.args.save_total_limit or 0)]:
+                remove_folder(old)
+        self.accelerator.wait_for_everyone()
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        if not self.args.save_only_model:
+            self._save_optimizer_and_scheduler(str(folder))
+            self._save_scaler(str(folder))
+        for callback in [*self.callback_handler.callbacks, self.control]:
+            if type(callback).__name__ in self.state.stateful_callbacks:
+                self.state.stateful_callbacks[type(callback).__name__] = callback.state()
+        self.state.save_to_json(folder / "trainer_state.json")
+        safetensors.torch.save_file(self._best.weights, folder / _BEST_NAME)
+        state = {"format_version": CHECKPOINT_VERSION, "best_value": self._best.value, "best": self._best.summary}
+        (folder / _STATE_NAME).write_text(json.dumps(state, indent=2), encoding="utf-8")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        folder = Path(resume_from_checkpoint)
+        if not (folder / _STATE_NAME).is_file():
+            raise ValueError(f"{folder} is not a checkpoint: it has no {_STATE_NAME}. Name a checkpoint-N folder.")
+        state = json.loads((folder / _STATE_NAME).read_text(encoding="utf-8"))
+        if state["format_version"] > CHECKPOINT_VERSION:
+            raise ValueError(f"{folder} was written by a newer version of captioner. Upgrade it to resume.")
+        self.adapter.load_weights(folder)
+        self._best = BestModel(state["best_value"], state["best"], safetensors.torch.load_file(folder / _BEST_NAME))
+        logger.info("Resuming from %s.", folder)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        """Writes the model folder and nothing else; the stock method adds a pickle of the arguments."""
+        if self.args.should_save:
+            with model_files(Path(output_dir or self.args.output_dir)) as folder:
+                self.model.save_pretrained(folder, state_dict=state_dict)
+        self.accelerator.wait_for_everyone()
+
+
+def checkpoints_in(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))

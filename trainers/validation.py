@@ -1,0 +1,101 @@
+"""Captions a split, on any number of processes, and scores the result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, send_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from caption_metrics import DocumentFrequencies, score
+from caption_metrics.diagnostics import diagnose
+from modeling_captioning.processing_captioning import IGNORED
+from trainers.adapter import CaptionerAdapter
+from trainers.examples import Batch, EncodedRows, Examples, already_batched
+
+# Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
+FEW_INPUTS = 50
+
+
+@dataclass
+class Validation:
+    captions: list[str]
+    metrics: dict[str, float] = field(default_factory=dict)
+    signature: str = ""
+    object_logits: Tensor | None = None
+    objects_present: Tensor | None = None
+
+    def score_captions(self, references: list[list[str]], tokenizer: str, training: list[list[str]] | None) -> None:
+        """With `training`, each training input's captions, CIDEr-D takes its document frequencies from those."""
+        frequencies = DocumentFrequencies.from_references(training, tokenizer) if training else None
+        names = ("bleu", "rouge_l", "cider_d")
+        scores = score(self.captions, references, names, tokenizer=tokenizer, document_frequencies=frequencies)
+        self.signature = scores["signature"]
+        headline = {name: scores[name] for name in ("cider_d", "bleu_4", "rouge_l")}
+        self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
+
+
+def validation_loader(rows: EncodedRows, batch_size: int, workers: int = 0) -> DataLoader:
+    """Deals whole batches out to the processes, so that each input is captioned once and as by a single process."""
+    batches, processes = [batch.tolist() for batch in torch.arange(len(rows)).split(batch_size)], PartialState()
+    return DataLoader(
+        Examples(rows, captions_per_example=None),
+        batch_sampler=batches[processes.process_index :: processes.num_processes],
+        collate_fn=already_batched,
+        num_workers=workers,
+    )
+
+
+@torch.no_grad()
+def validate(adapter: CaptionerAdapter, loader: DataLoader) -> Validation:
+    """The captions, and the figures that need the model: the loss, and the scores of any extra tasks."""
+    rows: EncodedRows = loader.dataset.rows  # type: ignore[attr-defined]
+    adapter.model.eval()
+    batches = tqdm(loader, desc="Captioning", unit="batch", delay=5, leave=False, disable=None)
+    own = [_run_batch(adapter, send_to_device(batch, adapter.model.device)) for batch in batches]
+    results = sorted(gather_object(own), key=lambda result: result["first_row"])
+    validation = Validation([caption for result in results for caption in result["captions"]])
+    if not all(rows.captions):
+        return validation
+
+    validation.metrics["loss"] = sum(result["loss"] for result in results) / sum(map(len, rows.captions))
+    if tagged := sum(result.get("tags", 0) for result in results):
+        validation.metrics["tag_accuracy"] = 100 * sum(result["right_tags"] for result in results) / tagged
+    if rows.object_counts is not None and rows.object_counts.any():
+        labelled = torch.tensor([objects is not None for objects in rows.dataset["objects"][:]])
+        validation.object_logits = torch.cat([result["object_logits"] for result in results])[labelled]
+        validation.objects_present = present = rows.object_counts[labelled] > 0
+        validation.metrics["object_map"] = mean_average_precision(validation.object_logits, present)
+        # Label frequencies give every image the same scores, which ranks them no better than this.
+        validation.metrics["object_map_by_frequency"] = mean_average_precision(torch.zeros(present.shape), present)
+    return validation
+
+
+def _run_batch(adapter: CaptionerAdapter, batch: Batch) -> dict[str, Any]:
+    inputs = adapter.encoded_once(batch["inputs"])
+    result = {"first_row": batch["rows"][0], "captions": adapter.caption(inputs)}
+    if targets := batch.get("targets"):
+        output = adapter.forward(adapter.model, inputs, targets)
+        result["loss"] = float(output.loss) * batch["captions"]
+        if "tag_labels" in targets:
+            tagged = targets["tag_labels"] != IGNORED
+            result["tags"] = int(tagged.sum())
+            result["right_tags"] = int((output.predicted_tags == targets["tag_labels"])[tagged].sum())
+        if "object_counts" in targets:
+            result["object_logits"] = output.object_logits.cpu()
+    return result
+
+
+def mean_average_precision(scores: Tensor, present: Tensor) -> float:
+    """In percent, over the categories that occur. Images with equal scores share a rank."""
+    precisions = []
+    for column, truth in zip(scores.T.numpy(), present.T.numpy(), strict=True):
+        if truth.any():
+            hits = np.sort(column[truth])
+            ranked_as_high = len(column) - np.searchsorted(np.sort(column), hits)
+            precisions.append(np.mean((len(hits) - np.searchsorted(hits, hits)) / ranked_as_high))
+    return 100 * float(np.mean(precisions))
