@@ -18,7 +18,6 @@ _REMEDY = (
     "Give the `supertags` or `ccgbank` output of EasySRL or EasyCCG, the `auto` or `conll` output of depccg, "
     "or a file from `captioner supertag --output`."
 )
-_HEADER = re.compile(r"(?:# )?ID=([^\s,]+)")
 _LEAF = re.compile(r"\(<L (\S+) \S+ \S+ (\S+) \S+>\)")
 _BRACKETS = re.compile(r"-[LR][RCSA]B-", re.IGNORECASE)
 _ATOM = re.compile(r"(?:NP|PP|PR|N|S|conj|[LR](?:RB|QU)|[.,:;])(?:\[\w+\]|:\w+)*")
@@ -76,9 +75,7 @@ def _read_supertags(lines: Lines) -> Iterator[Parse]:
 
 
 def _read_auto(lines: Lines) -> Iterator[Parse]:
-    for number, text in _best_parses(lines):
-        if not text:
-            continue
+    for number, text in _without_headers(lines):
         leaves = _LEAF.findall(text)
         if not leaves or not text.count("(<L ") == len(leaves) == text.count(" 2> ") + 1:
             raise _BadLine(number, "expected a whole tree, with leaves (<L tag POS POS word tag>)")
@@ -87,9 +84,7 @@ def _read_auto(lines: Lines) -> Iterator[Parse]:
 
 def _read_conll(lines: Lines) -> Iterator[Parse]:
     parses: list[Parse] = []
-    for number, text in _best_parses(lines):
-        if not text:
-            continue
+    for number, text in _without_headers(lines):
         columns = text.split("\t")
         if len(columns) < 8:
             raise _BadLine(number, f"expected the tag in column 8, and there are {len(columns)} columns")
@@ -129,14 +124,8 @@ def _json_object(text: str, number: int) -> dict:
     return record
 
 
-def _best_parses(lines: Lines) -> Iterator[tuple[int, str]]:
-    """Leaves out headers and comments, and all but the first of an n-best list, which repeats its ID."""
-    previous, is_best = None, True
-    for number, text in lines:
-        if header := _HEADER.match(text):
-            previous, is_best = header[1], header[1] != previous
-        elif is_best and not text.startswith("#"):
-            yield number, text
+def _without_headers(lines: Lines) -> Iterator[tuple[int, str]]:
+    return ((number, text) for number, text in lines if text and not text.startswith(("#", "ID=")))
 
 
 def _unless_failed(parse: Parse) -> Parse:
