@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.num_captions is not None and args.num_captions < 1:
         raise ValueError(f"--num-captions is {args.num_captions}; give 1 or more")
+    if args.num_captions and args.num_beams and args.num_captions > args.num_beams:
+        raise ValueError(f"--num-captions is {args.num_captions}, over --num-beams; raise --num-beams or leave it out")
     if args.resume and not (args.output or args.sidecar or args.explain):
         raise ValueError("--resume has nothing to continue; add --output or --sidecar")
     failures = _Failures()

@@ -98,7 +98,7 @@ class _JsonLines(Table):
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
-                if not line.endswith(b"\n") and b'{"file": '.startswith(line[:9]):
+                if not re.search(b"[\r\n]", line) and b'{"file": '.startswith(line[:9]):
                     return
                 record = None
             if not (isinstance(record, dict) and isinstance(record.get("file"), str) and "caption" in record):

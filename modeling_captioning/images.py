@@ -3,7 +3,6 @@
 import functools
 import io
 import struct
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -47,7 +46,7 @@ def open_picture(stream: IO[bytes]) -> Image.Image:
     """Reads the header only."""
     head = read_head(stream)
     Image.init()
-    with decoding(), warnings.catch_warnings(action="ignore"):
+    with decoding():
         try:
             picture = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
         except UnidentifiedImageError:

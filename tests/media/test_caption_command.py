@@ -224,6 +224,7 @@ def test_a_table_that_a_spreadsheet_saved_again_resumes(pipe, run):
         ("o.csv", 'file,caption\n"a.png","open\n"b.png","shut"\n'),
         ("o.csv", "file,caption\na.png,b,c\n"),
         ("o.jsonl", "my notes"),
+        ("o.jsonl", '{"file": "a", "caption": "b"}\r' * 2),
         ("o.jsonl", '{"id": 1}\n'),
         ("o.jsonl", '{"file": "a", "caption": "b", "candidates": []}\n'),
     ],
@@ -234,9 +235,11 @@ def test_another_table_is_not_resumed(output, content, pipe, run):
     assert text(output) == content
 
 
-@pytest.mark.parametrize("flag", ["--resume", "--num-captions=0", "--output=o.xlsx", "--batch-size=0"])
+@pytest.mark.parametrize(
+    "flag", ["--resume", "--num-captions=0", "--num-captions=3", "--output=o.xlsx", "--batch-size=0"]
+)
 def test_impossible_flags(flag, photos, run):
-    assert flag.partition("=")[0] in run("p", flag, status=2).err
+    assert flag.partition("=")[0] in run("p", flag, "--num-beams=2", status=2).err
 
 
 def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):

@@ -202,6 +202,7 @@ def test_truncated_pictures(kind, share, refusal):
     assert "truncated" in refusal(whole[: int(len(whole) * share)])
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_300, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side, quadrants, refusal):
     data = bytearray(saved(quadrants))
