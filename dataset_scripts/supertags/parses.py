@@ -103,7 +103,7 @@ def _read_tag_file(lines: Lines) -> Iterator[Parse]:
         raise _BadLine(number, f'it is JSON, and does not start with "format": "{TAG_FILE_FORMAT}"')
     if header.get("version") != TAG_FILE_VERSION:
         raise _BadLine(
-            number, f"it has format version {header.get('version')}, and this release reads {TAG_FILE_VERSION}"
+            number, f"it has format version {header.get('version')!r}, and this release reads {TAG_FILE_VERSION}"
         )
     for number, record in records:
         words, tags = record.get("words"), record.get("tags")
