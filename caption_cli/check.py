@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 import statistics
 import sys
 from dataclasses import asdict
@@ -17,7 +18,9 @@ from dataset_scripts.names import some
 logger = logging.getLogger(__name__)
 
 _LANGUAGE_SAMPLE = 300
-_LANGUAGE_MIN_BYTES = 20
+_LANGUAGE_MIN_LETTERS = 12
+_LANGUAGE_SURE_WORDS = 100
+_WIDELY_USED = re.compile("ar|bn|de|el|en|es|fa|fr|he|hi|id|it|ja|ko|nl|pl|pt|ru|sv|ta|te|th|tr|uk|ur|vi|zh")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,12 +78,17 @@ def _spread(values: list[int]) -> dict[str, float] | None:
 
 def _language(captions: list[str]) -> str | None:
     """An ISO 639 code, unless there is too little text to tell."""
-    sample = " ".join(caption[:300] for caption in captions[:: max(1, len(captions) // _LANGUAGE_SAMPLE)])
-    if len("".join(filter(str.isalpha, sample)).encode("utf-8")) < _LANGUAGE_MIN_BYTES:
+    distinct = list(dict.fromkeys(captions))
+    sample = " ".join(caption[:300] for caption in distinct[:: max(1, len(distinct) // _LANGUAGE_SAMPLE)])
+    if sum(map(str.isalpha, sample)) < _LANGUAGE_MIN_LETTERS:
         return None
     import py3langid
 
-    return py3langid.classify(sample.lower())[0]
+    ranked = [code for code, _ in py3langid.rank(sample.lower())]
+    # On a few words it takes English for Nigerian Pidgin, and Russian for Macedonian.
+    return (
+        ranked[0] if len(set(sample.split())) >= _LANGUAGE_SURE_WORDS else next(filter(_WIDELY_USED.fullmatch, ranked))
+    )
 
 
 def _report(result: dict[str, Any]) -> list[str]:

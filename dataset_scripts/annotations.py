@@ -7,12 +7,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.items import Annotations, Credit, Item, Part, ReadOptions
+from dataset_scripts.items import Annotations, Credit, Item, Part, ReadOptions, checked_text
 from dataset_scripts.media_search import AmbiguousMediaError, MediaSearch
-from dataset_scripts.names import SPLITS, without_media_suffix
+from dataset_scripts.names import SPLITS, split_named, without_media_suffix
+from dataset_scripts.readers.dataset_objects import read_datasets
 from dataset_scripts.readers.files import read_file
 from dataset_scripts.readers.folders import read_folder
-from dataset_scripts.readers.hub import is_hub_id, read_datasets, read_hub
+from dataset_scripts.readers.hub import is_hub_id, read_hub
 from dataset_scripts.readers.instances import add_instances
 
 __all__ = ["Annotations", "Item", "read_annotations"]
@@ -40,13 +41,16 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
     searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
     for part in parts:
         _locate(part, searches[part.folder], strict=for_training)
-    splits = _merged([item for part in parts for item in part.items])
+    items = [item for part in parts for item in part.items]
+    if options.split_column is None and not any(item.split for item in items):
+        _split_by_folder(items, media or parts[0].folder)
+    splits = _merged(items)
     _make_ids_unique(splits)
     if any("group" in part.columns for part in parts):
-        for item in (item for items in splits.values() for item in items):
+        for item in items:
             item.group = item.group or item.id  # an item in no group is a group of its own
     listed = dict.fromkeys(name for part in parts for name in part.object_names)
-    used = {name for items in splits.values() for item in items for name in item.objects or ()}
+    used = {name for item in items for name in item.objects or ()}
     return Annotations(
         splits=splits,
         format=" and ".join(dict.fromkeys(part.format for part in parts)),
@@ -79,7 +83,7 @@ def _read_parts(source: Any, options: ReadOptions) -> tuple[list[Part], Path | N
     if path.exists():
         raise ValueError(f"{source} is a pipe or device. Save the annotations to a file, and name that.")
     if isinstance(source, str) and is_hub_id(source):
-        return read_hub(source, options), None
+        return read_hub(source, options)
     raise FileNotFoundError(
         f"{source} does not exist. Name a folder, an annotation file or a Hub data set (owner/name)."
     )
@@ -89,12 +93,23 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
     for item in part.items:
         try:
             item.file = search.find(item.file, item.split)
+            if strict:
+                checked_text(item.file)
         except AmbiguousMediaError as error:
             if strict:
                 raise ValueError(f"{part.source}: {error}") from None
             item.file = str(part.folder / item.file)
         except ValueError as error:
-            raise ValueError(f"{part.source}: {item.file!r:.80} is not a file name ({error}). Correct it.") from None
+            raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _split_by_folder(items: list[Item], root: Path) -> None:
+    """Files in `train/` and `test/` have those splits, as in a Hugging Face image folder."""
+    folders = [item.file.removeprefix(str(root)).rpartition(os.sep)[0] for item in items]
+    splits = {folder: next(filter(None, map(split_named, Path(folder).parts)), None) for folder in set(folders)}
+    if "train" in splits.values() and len(set(splits.values()) - {None}) > 1:
+        for item, folder in zip(items, folders, strict=True):
+            item.split = splits[folder]
 
 
 def _merged(items: list[Item]) -> dict[str, list[Item]]:
@@ -106,6 +121,7 @@ def _merged(items: list[Item]) -> dict[str, list[Item]]:
         first = splits[item.split].setdefault((item.file, unicodedata.normalize("NFC", name).casefold()), item)
         if first is not item:
             first.captions += item.captions
+            first.objects = item.objects if first.objects is None else first.objects
     return {split: list(found.values()) for split, found in splits.items() if found}
 
 

@@ -47,7 +47,9 @@ def read_parquet(path: Path) -> Table:
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
             features = described.get("info", {}).get("features", {})
             return _table(str(path), "Parquet", file.iter_batches(_BATCH_ROWS), features)
-    except (pyarrow.ArrowException, json.JSONDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        if getattr(error, "errno", None):
+            raise  # the disk or the cache, not the format
         raise ValueError(f"{path} cannot be read as Parquet ({error}). Copy or export it again.") from None
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -13,9 +14,7 @@ from dataset_scripts.names import some
 
 logger = logging.getLogger(__name__)
 
-# Raise the number when `check_media` gets stricter, so that earlier verdicts are forgotten.
-_VERDICTS = "usable1"
-_PROBLEMS_NAMED = 50
+_PROBLEMS_NAMED = 200
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,9 @@ def describe_copies(copies: dict[str, list[str]]) -> str:
 
 def _problems(files: list[str]) -> list[Problem]:
     problems = []
-    with FileMemory(_VERDICTS) as memory:
-        for file in tqdm(files, desc="Checking files", unit="file", delay=1, leave=False):
+    # Another release may judge files differently.
+    with FileMemory(f"usable-{version('captioner')}") as memory:
+        for file in tqdm(files, desc="Checking files", unit="file", delay=1, mininterval=1, leave=False):
             try:
                 stamp = file_stamp(file)
             except (OSError, ValueError):

@@ -3,11 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
 from dataset_scripts.headers import ROWS_SEARCHED, NumberedRows, find_header, names_media
+from dataset_scripts.items import MAX_CAPTION_CHARACTERS
 from dataset_scripts.names import has_media_suffix
 
 _SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
@@ -58,14 +59,14 @@ def _parse(text: str, source: str, separator: str, **quoting: Any) -> NumberedRo
     except csv.Error as error:
         if "field limit" in str(error):
             raise ValueError(
-                f"{source}, line {line}: a cell is longer than the limit of {csv.field_size_limit():,} characters. "
-                "Shorten it, or close the quote that opens it."
+                f"{source}, line {line}: a cell is longer than {csv.field_size_limit():,} characters, and the limit "
+                f"for a caption is {MAX_CAPTION_CHARACTERS:,}. Shorten it, or close the quote that opens it."
             ) from None
         raise _bad_quote(source, line) from None
     return rows
 
 
-def _lines(text: str) -> Any:
+def _lines(text: str) -> Iterator[str]:
     # StringIO would hold a second copy at four bytes a character.
     return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 

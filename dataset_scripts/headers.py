@@ -4,11 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, has_media_suffix, plain
+from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain
 
 NumberedRows = list[tuple[int, list[str]]]
 
 ROWS_SEARCHED = 50
+MAX_COLUMNS = 1000
+
+
+def check_width(columns: int, source: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"{source}: {columns:,} columns are over the limit of {MAX_COLUMNS:,}. Remove unused ones.")
 
 
 def find_header(rows: Sequence[list[str]], expected: Collection[str]) -> tuple[int, int]:
@@ -18,7 +24,11 @@ def find_header(rows: Sequence[list[str]], expected: Collection[str]) -> tuple[i
     first_data = next((index for index, row in enumerate(rows) if names_media(row)), len(rows))
     known = [_known_names(row, wanted) for row in rows[:first_data]]
     if 2 in known:
-        return known.index(2), 2
+        start = known.index(2)
+        # A title such as "Images, captions" looks like a header too.
+        while known[start + 1 : start + 2] == [2] and rows[start + 1] != rows[start]:
+            start += 1
+        return start, 2
     # A title fills fewer cells than the table under it.
     filled = [sum(map(bool, row)) for row in rows]
     usual = Counter(count for count in filled if count > 1).most_common(1)
@@ -41,12 +51,12 @@ def _known_names(row: list[str], wanted: set[str]) -> int:
 
 
 def names_media(row: list[str]) -> bool:
-    return sum(map(bool, row)) > 1 and any(map(has_media_suffix, row))
+    return sum(map(bool, row)) > 1 and any(map(is_media_name, row))
 
 
 def is_data(row: list[str]) -> bool:
     """Column names are neither files nor sentences after a number."""
-    return any(map(has_media_suffix, row)) or (bool(re.search(r"\d", row[0])) and any(" " in cell for cell in row[1:]))
+    return any(map(is_media_name, row)) or (bool(re.search(r"\d", row[0])) and any(" " in cell for cell in row[1:]))
 
 
 def name_cells(
@@ -58,6 +68,7 @@ def name_cells(
         return [], {}
     start, known = find_header([row for _, row in rows[:ROWS_SEARCHED]], expected)
     header = rows[start][1]
+    check_width(len(header), f"{source} {rows[start][0]}")
     if not known and is_data(header):
         columns = [str(number) for number in range(1, len(header) + 1)]
         body = rows[start:]
@@ -78,7 +89,7 @@ def name_cells(
 
 
 def _is_comment(row: list[str]) -> bool:
-    return row[0].startswith("#") and not any(row[1:]) and not has_media_suffix(row[0])
+    return row[0].startswith("#") and not any(row[1:]) and not is_media_name(row[0])
 
 
 def _distinct(header: list[str]) -> list[str]:

@@ -4,17 +4,16 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from dataset_scripts.names import has_media_suffix, split_within, without_media_suffix
 
 ANNOTATION_FOLDER = re.compile(r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets", re.IGNORECASE)
 _MEDIA_FOLDER = re.compile(
-    r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)|flicke?r.*|(train|val|test)\w*",
-    re.IGNORECASE,
+    r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)"
+    r"|flicke?r.*|(train|val|test)[a-z]*\d*"
 )
 
 
@@ -22,11 +21,19 @@ class AmbiguousMediaError(ValueError):
     pass
 
 
+class _Place(NamedTuple):
+    """`depth` does not count folders such as `images/`, which are as good a place as their parent."""
+
+    path: str
+    parents: tuple[str, ...]
+    depth: int
+
+
 class MediaSearch:
     """Tries the name as written, then an index that forgives a missing extension, case and Unicode normal form.
 
-    `folder` is that of the annotations. Its subfolders are searched if their names suggest media, or all of them
-    if it lies in `data_folder`, the folder that the user named.
+    `folder` is that of the annotations. Its subfolders are searched if their names suggest media or an
+    annotation names them; all are if it lies in `data_folder`, the folder that the user named.
     """
 
     def __init__(self, folder: Path, media: Path | None, data_folder: Path | None) -> None:
@@ -37,6 +44,9 @@ class MediaSearch:
             self._roots.append(folder.parent)
         images = [root / "images" for root in self._roots if media is None and (root / "images").is_dir()]
         self._direct = [str(place) for place in (self._roots[0], *images[:1])]
+        self._index: dict[str, list[_Place]] = defaultdict(list)
+        self._seen: set[str] = set()
+        self._passed_over: dict[str, str] = {}
 
     def find(self, written: str, split: str | None) -> str:
         """The absolute path of the file, or where it was expected."""
@@ -65,7 +75,7 @@ class MediaSearch:
         # A path from another machine, or into a folder that --media replaces, may have more parents than ours.
         moved = self._media_given or bool(re.match(r"/|[A-Za-z]:/", name))
         ranked = defaultdict(list)
-        for path, its_parents, depth in self._index.get(last, ()):
+        for path, its_parents, depth in self._candidates(last, parents):
             shared = _shared_ending(parents, its_parents)
             if shared == len(parents) or (moved and (shared or depth == 0)):
                 its_splits = {split_within(parent) for parent in its_parents} - {None}
@@ -75,30 +85,28 @@ class MediaSearch:
                 ranked[-shared, other_split, respelt, depth].append(path)
         return ranked[min(ranked)] if ranked else []
 
-    @cached_property
-    def _index(self) -> dict[str, list[tuple[str, tuple[str, ...], int]]]:
-        index = defaultdict(list)
-        seen: set[str] = set()
-        for root in self._roots:
-            for name, place in self._walk(str(root), (), 0, seen):
-                for key in {name, without_media_suffix(name)}:
-                    index[key].append(place)
-        return index
+    def _candidates(self, name: str, parents: list[str]) -> list[_Place]:
+        if not self._seen:
+            for depth, root in enumerate(self._roots):
+                self._add(str(root), (), depth)
+        if parents and (named := self._passed_over.pop(parents[0], None)):
+            self._add(named, (parents[0],), 1)
+        return self._index.get(name, [])
 
-    def _walk(
-        self, folder: str, parents: tuple[str, ...], depth: int, seen: set[str]
-    ) -> Iterator[tuple[str, tuple[str, tuple[str, ...], int]]]:
-        for entry in visible_entries(folder, seen):
-            name = _folded(entry.name)
-            if not entry.is_dir():
-                if has_media_suffix(name):
-                    yield name, (entry.path, parents, depth)
+    def _add(self, folder: str, parents: tuple[str, ...], depth: int) -> None:
+        for entry in visible_entries(folder, self._seen):
+            name, is_folder = _folded(entry.name), entry.is_dir()
+            if is_folder or has_media_suffix(name):
+                for key in {name, without_media_suffix(name)}:
+                    self._index[key].append(_Place(entry.path, parents, depth))
+            if not is_folder:
                 continue
-            yield name, (entry.path, parents, depth)
             for_media = bool(_MEDIA_FOLDER.fullmatch(name))
             if for_media or parents or self._search_all:
                 as_near = for_media and not self._media_given
-                yield from self._walk(entry.path, (*parents, name), depth + (not as_near), seen)
+                self._add(entry.path, (*parents, name), depth + (not as_near))
+            else:
+                self._passed_over.setdefault(name, entry.path)
 
 
 def visible_entries(folder: str, seen: set[str]) -> list[os.DirEntry[str]]:

@@ -67,6 +67,16 @@ def has_media_suffix(name: str) -> bool:
     return without_media_suffix(name) != name
 
 
+def is_media_name(cell: str) -> bool:
+    return has_media_suffix(without_caption_number(cell))
+
+
+def without_caption_number(name: str) -> str:
+    """`a.jpg#0` is `a.jpg`, in a token file that was saved as a table."""
+    match = "#" in name and re.fullmatch(r"(.+?)(#[A-Za-z]+)?#\d+", name)
+    return match[1] if match and has_media_suffix(match[1]) else name
+
+
 def base_name(name: str) -> str:
     return name.replace("\\", "/").rstrip("/").rpartition("/")[2]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dataset_scripts.delimited import parse_delimited
-from dataset_scripts.headers import NumberedRows, name_cells
-from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, plain, split_named
+from dataset_scripts.headers import NumberedRows, check_width, name_cells
+from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, has_media_suffix, plain, split_named
 from dataset_scripts.text_files import parse_json, parse_json_lines, read_text
 
 
@@ -64,7 +64,8 @@ def binary_format(path: Path) -> str | None:
 
 
 def is_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\{\s*(["\'}/]|$)|\[\s*([\[{"\]\d/]|$))', text))
+    """Also true of near misses, such as comments or single quotes, which are best explained as bad JSON."""
+    return bool(re.match(r"""(?:\s|//.*|#.*)*+(\{\s*(["'}/]|$)|\[\s*([\[{"\]/]|$))""", text))
 
 
 def is_json_lines(text: str) -> bool:
@@ -96,6 +97,10 @@ def from_records(source: str, kind: str, records: Iterable[tuple[int, Any]], uni
         columns.update(record)
         table.rows.append(record)
         table.places.append(place)
+    if len(columns) > 1 and all(len(row) == 1 for row in table.rows) and all(map(has_media_suffix, columns)):
+        table.rows = [{"id": name, "captions": cell} for row in table.rows for name, cell in row.items()]
+        columns = {"id": None, "captions": None}
+    check_width(len(columns), source)
     table.columns = list(columns)
     return table
 
@@ -111,6 +116,8 @@ def _records(value: Any) -> list[Any]:
     captions = [cell for key, cell in value.items() if CAPTION_COLUMN.fullmatch(plain(key))] if len(value) < 200 else []
     cells = list(value.values())
     if captions and len(cells) > 1:
+        if any(isinstance(cell, str) and has_media_suffix(cell) for cell in cells):
+            return [value]
         if all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells):
             return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
         if all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):

@@ -58,7 +58,9 @@ def read_start(path: Path, encoding: str | None = None) -> str:
 def _tidy(text: str) -> str:
     # Joining files leaves byte-order marks at the start of lines; DOS tools end a file with Ctrl-Z.
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
+    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
+    # Text copied from a chat or a README comes in a Markdown fence.
+    return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text
 
 
 def _evident_encoding(start: bytes, named: str | None) -> str | None:

@@ -58,7 +58,7 @@ def objects_in(cell: Any) -> list[str] | None:
     if isinstance(cell, dict):
         if key := next((key for key in _OBJECT_KEYS if key in cell), None):
             return objects_in(cell[key] if isinstance(cell[key], list) else [cell[key]])
-        raise ValueError(f"expected object names, but found {cell!r:.60}; put them in a list")
+        raise ValueError(f"expected object names, but found {cell!r:.60}; list them, or pass --objects-column none")
     names = []
     for part in cell if isinstance(cell, list) else [cell]:
         names += (objects_in(part) or []) if isinstance(part, dict) else [checked_text(cell_text(part))]

@@ -11,6 +11,7 @@ from dataset_scripts.items import Credit, Item, Part, checked_text
 from dataset_scripts.names import CAPTION_COLUMN, plain, split_within
 from dataset_scripts.readers import credits
 from dataset_scripts.readers.cells import captions_in, split_in
+from dataset_scripts.readers.columns import NoCaptionsError
 from dataset_scripts.tables import cell_text
 
 KARPATHY = "Karpathy JSON"
@@ -80,6 +81,8 @@ def read_karpathy(path: Path, document: dict) -> Part:
 
 
 def read_official(path: Path, document: dict) -> Part:
+    if _first(document, "annotations").keys() & {"category_id", "caption"} == {"category_id"}:
+        raise NoCaptionsError(f"{path} holds no captions. Name captions_*.json, and give this file with --instances.")
     official = OFFICIAL_NAME.fullmatch(path.name)
     folder = official["set"] + official["year"] if official else ""
     split = split_within(folder)
@@ -91,10 +94,7 @@ def read_official(path: Path, document: dict) -> Part:
             if image_id in items:
                 raise ValueError(f"the image id {image_id} is listed twice; give each image its own")
             items[image_id] = Item(image_id, f"{folder}/{name}" if folder and "/" not in name else name, [], split)
-        annotations = document.get("annotations") or []
-        if annotations and "caption" not in annotations[0]:
-            raise ValueError("it holds no captions; name captions_*.json, and give object labels with --instances")
-        for annotation in annotations:
+        for annotation in document.get("annotations") or []:
             image_id = cell_text(annotation["image_id"])
             if image_id not in items:
                 raise ValueError(f"a caption is for image {image_id}, which 'images' does not list; add or remove it")
@@ -103,7 +103,8 @@ def read_official(path: Path, document: dict) -> Part:
             except ValueError as error:
                 raise ValueError(f"image {image_id}: {error}") from None
     is_coco = bool(re.search(r"cocodataset\.org|mscoco\.org", str([document.get("info"), document["images"][0]])))
-    return Part(str(path), OFFICIAL, path.parent, list(items.values()), credit=credits.COCO if is_coco else Credit())
+    root = path.parent.parent if path.parent.name == "annotations" else path.parent
+    return Part(str(path), OFFICIAL, root, list(items.values()), credit=credits.COCO if is_coco else Credit())
 
 
 def official_files(paths: list[Path], year: int | None) -> list[Path]:

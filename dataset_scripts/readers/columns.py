@@ -9,12 +9,13 @@ from typing import Any
 
 from dataset_scripts.arrow_tables import StoredMedia
 from dataset_scripts.items import ReadOptions
-from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, has_media_suffix, plain, some, split_named
+from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain, some, split_named
 from dataset_scripts.tables import Table
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 200
+_MEDIA_ID = re.compile(r"(image|img|photo|video|clip)id")
 _OWN_COLUMNS = {"id", "file", "captions"}
 
 
@@ -59,9 +60,6 @@ def choose_columns(table: Table, options: ReadOptions) -> Columns:
     return Columns(file, captions, id_column, split, group, objects)
 
 
-_MEDIA_ID = re.compile(r"(image|img|photo|video|clip)id")
-
-
 def _named(table: Table, name: str | None, flag: str) -> str | None:
     if name is None or name in table.columns:
         return name
@@ -100,7 +98,9 @@ def _caption_columns(table: Table, free: list[str]) -> list[str]:
     if named:
         return [_only(table, named, "captions", "--caption-column")]
     worded = [column for column in free if _mostly(table, column, _is_phrase)]
-    column = _only(table, worded or (free if free == ["2"] else []), "captions", "--caption-column")
+    if len(free) == 1 and (free == ["2"] or any(map(_is_phrase, _sample(table, free[0])))):
+        worded = free
+    column = _only(table, worded, "captions", "--caption-column")
     logger.info("%s: taking the captions from column %r. --caption-column names another.", table.source, column)
     return [column]
 
@@ -156,7 +156,7 @@ def _is_plain(table: Table, column: str) -> bool:
 
 
 def _is_file_name(cell: Any) -> bool:
-    return isinstance(cell, str) and has_media_suffix(cell.strip())
+    return isinstance(cell, str) and is_media_name(cell.strip())
 
 
 def _is_link(cell: Any) -> bool:

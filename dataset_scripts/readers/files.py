@@ -21,6 +21,8 @@ def file_kind(path: Path, encoding: str | None) -> str:
     if is_json(start):
         return "karpathy" if re.search(r'"images"\s*:\s*\[.*"sentences"\s*:', start, re.DOTALL) else "json"
     lines = [line for line in start.split("\n") if line.strip()][:20]
+    if sum(line.strip().count("\t") > 1 for line in lines) > len(lines) / 2:
+        return "table"
     for kind, pattern in (("tokens", token_files.LINE), ("tgif", tgif.LINE)):
         if lines and sum(bool(pattern.match(line)) for line in lines) >= len(lines) / 2:
             return kind

@@ -9,9 +9,10 @@ from dataset_scripts.media_search import ANNOTATION_FOLDER, visible_entries
 from dataset_scripts.names import has_media_suffix, some, split_named, split_within
 from dataset_scripts.readers import coco, credits
 from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.readers.dataset_objects import read_saved
 from dataset_scripts.readers.files import file_kind, read_file
-from dataset_scripts.readers.hub import read_saved
-from dataset_scripts.readers.sidecars import caption_files, read_sidecars
+from dataset_scripts.readers.sidecars import caption_files, is_collection, read_sidecars
+from dataset_scripts.tables import binary_format
 from dataset_scripts.text_files import read_start
 
 _SUFFIXES = {
@@ -33,6 +34,7 @@ _NOT_CAPTIONS = re.compile(
     r"|(expert|crowdflower)annotations\.txt",
     re.IGNORECASE,
 )
+_MENTIONS_CAPTIONS = re.compile(r"\.(jpe?g|png|gif|webp|mp4|avi)\b|\A.*[\t,;|\"]captions?\b", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl)")
 
 
@@ -49,6 +51,12 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
 
     chosen = (
         [path for path in paths if path.stem.lower() == "metadata" and path.suffix != ".json"]
+        # Karpathy's archive also holds the files for Flickr8k and Flickr30k.
+        or [
+            path
+            for path in of_kind("karpathy")
+            if path.name == "dataset_coco.json" and not any(folder.glob("[Ff]lick*/"))
+        ]
         or of_kind("karpathy")
         or coco.official_files(paths, None)
         or of_kind("tokens")
@@ -99,14 +107,13 @@ def _candidates(folder: Path) -> list[Path]:
 
 
 def _may_be_frames(entry: os.DirEntry[str]) -> bool:
-    return entry.is_dir() and not (
-        split_named(entry.name) or ANNOTATION_FOLDER.fullmatch(entry.name) or entry.name == "images"
-    )
+    return entry.is_dir() and not (is_collection(entry.name) or ANNOTATION_FOLDER.fullmatch(entry.name))
 
 
-def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Part], dict[Path, NoCaptionsError]]:
+def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Part], dict[Path, ValueError]]:
     """The tables that hold captions, and why each other one does not. A broken table of captions is an error."""
-    parts, refusals = {}, {}
+    parts: dict[Path, Part] = {}
+    refusals: dict[Path, ValueError] = {}
     for path in paths:
         if path.suffix.lower() == ".txt" and not _has_columns(path, options):
             continue
@@ -116,6 +123,10 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
                 raise NoCaptionsError(f"{path} names no media files. If it holds the captions, name it directly.")
             parts[path] = part
         except NoCaptionsError as error:
+            refusals[path] = error
+        except ValueError as error:
+            if binary_format(path) or _MENTIONS_CAPTIONS.search(read_start(path, options.encoding)):
+                raise
             refusals[path] = error
     return parts, refusals
 

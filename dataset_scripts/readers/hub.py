@@ -1,17 +1,17 @@
-"""`datasets` objects: passed from Python, saved to a folder, or on the Hub."""
+"""Data sets on the Hugging Face Hub."""
 
-import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from dataset_scripts.arrow_tables import read_dataset
-from dataset_scripts.items import Credit, Part, ReadOptions
-from dataset_scripts.names import has_media_suffix, some, split_named, split_within
-from dataset_scripts.readers.rows import read_rows
+from dataset_scripts.items import Part, ReadOptions
+from dataset_scripts.names import has_media_suffix
+from dataset_scripts.readers.dataset_objects import read_datasets
+from dataset_scripts.readers.folders import read_folder
 
-logger = logging.getLogger(__name__)
+_PACKED = (".parquet", ".arrow", ".tar", ".zip")
 
 
 def is_hub_id(source: str) -> bool:
@@ -21,53 +21,65 @@ def is_hub_id(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)) and not (is_file_name or is_in_local_folder)
 
 
-def read_hub(name: str, options: ReadOptions) -> list[Part]:
-    import datasets
+def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
+    """The parts, and the local copy of the repository if one was made.
+
+    Loose files are read as a local folder would be: `datasets` knows fewer layouts, and reads the id 007 as 7.
+    """
+    from huggingface_hub import snapshot_download
+
+    with _explained(name):
+        files, card = _describe(name)
+        is_packed = options.data_config or card.get("configs") or any(file.endswith(_PACKED) for file in files)
+        data = _load_packed(name, options.data_config) if is_packed else None
+    parts = read_datasets(data, name, options, Path.cwd()) if is_packed else []
+    names_files = any(not Path(item.file).is_absolute() for part in parts for item in part.items[:1])
+    folder = None
+    if not is_packed or (names_files and not options.media and any(map(has_media_suffix, files))):
+        with _explained(name):
+            folder = Path(snapshot_download(name, repo_type="dataset")).absolute()
+        parts = [replace(part, folder=folder) for part in parts] or read_folder(folder, options)
+    terms = card.get("license") or ""
+    for part in parts:
+        stated = terms if isinstance(terms, str) else ", ".join(map(str, terms))
+        part.credit = replace(part.credit, name=name, license=stated or part.credit.license)
+    return parts, folder
+
+
+def _describe(name: str) -> tuple[list[str], dict]:
+    """The repository's files and the metadata of its card; without a connection, those of the cached copy."""
+    from huggingface_hub import DatasetCard, HfApi, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        data = datasets.load_dataset(name, options.data_config)
-    except Exception as error:  # the loaders behind it raise every kind
+        info = HfApi().dataset_info(name, timeout=30)
+    except HfHubHTTPError:
+        raise
+    except Exception as unreachable:
+        try:
+            folder = Path(
+                snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns="README.md")
+            )
+        except OSError:
+            raise unreachable from None
+        card = DatasetCard.load(folder / "README.md").data if (folder / "README.md").is_file() else None
+        return [path.name for path in folder.rglob("*")], card.to_dict() if card else {}
+    return [file.rfilename for file in info.siblings or ()], info.card_data.to_dict() if info.card_data else {}
+
+
+def _load_packed(name: str, config: str | None) -> object:
+    import datasets
+
+    return datasets.load_dataset(name, config)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the HTTP client and the loaders behind `datasets` raise every kind
+        cause = " ".join(str(error).split())
         raise ValueError(
-            f"{name} is not a file or folder here, and could not be loaded from the Hub: {error.__cause__ or error} "
-            "Check the name and the connection; log in for a private data set; choose a subset with --data-config."
+            f"{name} is not a file or folder here, and could not be loaded from the Hub ({cause:.600}). "
+            "Check the name and the connection, log in for a private data set, or choose a subset with --data-config."
         ) from error
-    parts = read_datasets(data, name, options, Path.cwd())
-    for part in parts:
-        part.credit = Credit(name, part.credit.citation, part.credit.license, part.credit.homepage)
-    return parts
-
-
-def read_saved(folder: Path, options: ReadOptions) -> list[Part]:
-    import datasets
-
-    return read_datasets(datasets.load_from_disk(str(folder)), str(folder), options, folder)
-
-
-def read_datasets(data: Any, source: str, options: ReadOptions, folder: Path) -> list[Part]:
-    import datasets
-
-    named = data if isinstance(data, Mapping) else {"train": data}
-    if not named or not all(isinstance(dataset, datasets.Dataset) for dataset in named.values()):
-        raise ValueError(
-            f"Cannot load captions from this {type(data).__name__}. Pass a path, a Hub id, or a datasets.Dataset or "
-            "DatasetDict that is not streamed; Dataset.from_list and Dataset.from_pandas make one."
-        )
-    splits = {name: split_named(str(name)) or split_within(str(name)) for name in named}
-    if len(named) > 1 and (unknown := [str(name) for name, split in splits.items() if not split]):
-        if len(unknown) == len(named):
-            raise ValueError(f"{source} has the splits {some(unknown)}. Rename them train, validation and test.")
-        logger.warning("%s: left out the splits %s, which are not train, validation or test.", source, some(unknown))
-    parts = []
-    for name, dataset in named.items():
-        if len(dataset) and (splits[name] or len(named) == 1):
-            part = read_rows(read_dataset(dataset, f"{source}, split {name}"), options, folder)
-            # A split column decides only in a data set that was published as one split.
-            for item in part.items:
-                item.split = (item.split if len(named) == 1 else None) or splits[name]
-            info = dataset.info
-            own_name = "" if info.dataset_name == info.builder_name else info.dataset_name
-            part.credit = Credit(own_name or "", info.citation, info.license, info.homepage)
-            parts.append(part)
-    if not parts:
-        raise ValueError(f"{source} has no rows. It needs a picture or clip and a caption in each.")
-    return parts

@@ -2,9 +2,10 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from dataset_scripts.items import Item, Part, ReadOptions, checked_text
+from dataset_scripts.items import Item, Part, PathName, ReadOptions, checked_text
 from dataset_scripts.names import base_name, some, without_media_suffix
 from dataset_scripts.readers import coco
 from dataset_scripts.tables import cell_text
@@ -45,10 +46,10 @@ def add_instances(parts: list[Part], options: ReadOptions, *, look_beside: bool)
     return paths
 
 
-def _named_files(instances: object) -> list[Path]:
+def _named_files(instances: PathName | Sequence[PathName]) -> list[Path]:
     paths = []
-    for name in instances if isinstance(instances, list | tuple) else [instances]:
-        path = Path(os.fspath(name)).expanduser()
+    for name in [instances] if isinstance(instances, str | os.PathLike) else instances:
+        path = Path(name).expanduser()
         found = sorted(path.glob("instances_*.json")) if path.is_dir() else [path]
         if not found or not found[0].is_file():
             raise FileNotFoundError(f"--instances {name}: no such file, nor a folder of instances_*.json. {_REMEDY}")
@@ -67,9 +68,8 @@ def _files_beside(parts: list[Part]) -> dict[Path, list[Item]]:
             by_folder.setdefault(item.file.rpartition("/")[0], []).append(item)
         for folder, items in by_folder.items():
             name = f"instances_{base_name(folder)}.json"
-            places = [part.folder / name, part.folder / "annotations" / name, part.folder.parent / "annotations" / name]
-            usual = places[0] if part.folder.name == "annotations" else places[1]
-            expected.setdefault(next((path for path in places if path.is_file()), usual), []).extend(items)
+            places = [part.folder / "annotations" / name, part.folder / name, part.folder.parent / "annotations" / name]
+            expected.setdefault(next((path for path in places if path.is_file()), places[0]), []).extend(items)
     return expected
 
 

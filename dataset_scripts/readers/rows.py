@@ -8,7 +8,7 @@ from typing import Any
 
 from dataset_scripts.arrow_tables import StoredMedia
 from dataset_scripts.items import Item, Part, ReadOptions, checked_text
-from dataset_scripts.names import plain, some
+from dataset_scripts.names import plain, some, without_caption_number
 from dataset_scripts.readers.cells import captions_in, objects_in, split_in
 from dataset_scripts.readers.columns import Columns, NoCaptionsError, choose_columns
 from dataset_scripts.tables import Table, cell_text
@@ -58,7 +58,9 @@ def _repaired(row: dict[str, Any], table: Table) -> dict[str, Any]:
 def _item(row: dict[str, Any], columns: Columns) -> Item | None:
     captions = [caption for column in columns.captions for caption in captions_in(row.get(column))]
     cell = row.get(columns.file)
-    name, file = (cell.name, cell.path) if isinstance(cell, StoredMedia) else (cell_text(cell),) * 2
+    name, file = (
+        (cell.name, cell.path) if isinstance(cell, StoredMedia) else (without_caption_number(cell_text(cell)),) * 2
+    )
     if not file:
         if captions:
             raise ValueError(f"the caption {captions[0]!r:.60} has no file in column {columns.file!r}; fill it in")

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from dataset_scripts.items import Item, Part, ReadOptions, checked_caption, checked_text
+from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
 from dataset_scripts.media_search import visible_entries
 from dataset_scripts.names import has_media_suffix, split_named, without_media_suffix
 from dataset_scripts.text_files import read_text
@@ -38,10 +38,6 @@ def read_sidecars(folder: Path, options: ReadOptions) -> Part | None:
                 item.captions += [checked_caption(line.strip()) for line in lines if line.strip()]
             except ValueError as error:
                 raise ValueError(f"{text}: {error}.") from None
-        try:
-            checked_text(item.file)
-        except ValueError:
-            raise ValueError(f"The name of {item.file!a} is not UTF-8. Rename the file.") from None
         items.append(item)
     return Part(str(folder), "text file beside each media file", folder, items)
 
@@ -54,11 +50,11 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[tuple[Path, list[Path]]]:
         if entry.is_dir():
             inside = list(_walk(Path(entry.path), seen))
             is_frames = texts and inside and not any(its_texts for _, its_texts in inside)
-            yield from [(Path(entry.path), texts)] if is_frames and not _is_collection(entry.name) else inside
+            yield from [(Path(entry.path), texts)] if is_frames and not is_collection(entry.name) else inside
         elif has_media_suffix(entry.name):
             yield Path(entry.path), texts
 
 
-def _is_collection(name: str) -> bool:
+def is_collection(name: str) -> bool:
     """`train.txt` beside `train/` lists its pictures; it is not a clip's caption."""
     return bool(split_named(name)) or name.lower() == "images"

@@ -23,13 +23,20 @@ def read_named_lines(path: Path, options: ReadOptions, pattern: re.Pattern[str],
         try:
             if match := pattern.match(line):
                 texts = captions.setdefault(match["name"], [])
-                if caption := (match["caption"] or "").strip():
+                if caption := _unquoted((match["caption"] or "").strip()):
                     texts.append(checked_caption(caption))
             elif not (line.startswith("#") or (not captions and _is_heading(line))):
                 raise ValueError(f"expected {form}, but found {line!r:.80}; correct or remove the line")
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}.") from None
     return captions
+
+
+def _unquoted(caption: str) -> str:
+    """These formats have no quoting, but a spreadsheet adds it to text that holds a quote or a comma."""
+    if re.fullmatch(r'"(?:[^"]|"")*+"', caption) and re.search('[",]', caption[1:-1]):
+        return caption[1:-1].replace('""', '"').strip()
+    return caption
 
 
 def _is_heading(line: str) -> bool:
