@@ -81,7 +81,9 @@ def report_scores(
 ) -> None:
     """Scores, writes the per-item file if asked, and prints. `extra` holds facts to print beside the scores."""
     frequencies = DocumentFrequencies.load(args.document_frequencies) if args.document_frequencies else None
-    tokenizer = choose_tokenizer(args.scoring_tokenizer, [text for group in references for text in group], frequencies)
+    tokenizer = args.scoring_tokenizer
+    if tokenizer == "auto":
+        tokenizer = choose_tokenizer(tokenizer, [text for group in references for text in group], frequencies)
     result = score(
         predictions,
         references,

@@ -2,6 +2,10 @@
 
 import numpy as np
 
+_SHARED_SLOT = -1
+# Fibonacci hashing: 2**64 over the golden ratio.
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     """Where each segment starts, and last where they all end: [2, 3] gives [0, 2, 5]."""
@@ -46,3 +50,27 @@ def sorted_with_order(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     packed |= np.arange(len(keys))
     packed.sort()
     return packed >> bits, packed & ((1 << bits) - 1)
+
+
+class KeyFinder:
+    """Finds int64 keys in an ascending array. A binary search waits on memory at each step; most keys skip it here."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        # `find` needs some key to compare with, and none that it is asked for is negative.
+        self._keys = keys if len(keys) else np.array([-1])
+        bits = (3 * len(self._keys)).bit_length()
+        self._shift = np.uint64(64 - bits)
+        self._places = np.zeros(1 << bits, np.int32)
+        slots, places = self._slots(keys), np.arange(len(keys), dtype=np.int32)
+        self._places[slots] = places
+        self._places[slots[self._places[slots] != places]] = _SHARED_SLOT
+
+    def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each key's place, and whether it is there."""
+        places = self._places[self._slots(keys)]
+        shared = (places == _SHARED_SLOT).nonzero()[0]
+        places[shared] = self._keys.searchsorted(keys[shared])
+        return places, self._keys.take(places, mode="clip") == keys
+
+    def _slots(self, keys: np.ndarray) -> np.ndarray:
+        return (keys.view(np.uint64) * _SCATTER >> self._shift).view(np.int64)

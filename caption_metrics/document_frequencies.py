@@ -90,7 +90,9 @@ class DocumentFrequencies:
 
     def _check(self) -> None:
         check_tokenizer(self.tokenizer)
-        in_order = all(keys.ndim == 1 and (keys[1:] > keys[:-1]).all() for keys in self.table.keys)
+        in_order = all(
+            keys.ndim == 1 and keys.dtype == np.int64 and (keys[1:] > keys[:-1]).all() for keys in self.table.keys
+        )
         in_range = self.documents >= 1 and ((self.counts >= 1) & (self.counts <= self.documents)).all()
         if not (in_order and in_range and self.counts.shape == (self.table.size,)):
             raise ValueError("it is damaged")

@@ -77,7 +77,7 @@ class _Jar:
     def __init__(self) -> None:
         require_meteor()
         self._timeout = _timeout()
-        _logger.info("Starting METEOR, which takes Java some seconds.")
+        _logger.info("Starting Java for METEOR, which takes 10 s or more. Name the other metrics to skip it.")
         command = [str(_find_java()), "-Xmx2G", *_JAVA_OPTIONS, "-jar", str(_find_jar())]
         # Java lets this variable override the command line, so a locale in it must be overridden there.
         overrides = os.environ.get("_JAVA_OPTIONS")

@@ -1,10 +1,11 @@
-"""Gives every n-gram of a corpus an integer, without hashing, so that no two can collide."""
+"""Gives every n-gram of a corpus an integer, so that no two can collide."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from caption_metrics.arrays import is_first, sorted_with_order
+from caption_metrics.arrays import KeyFinder, is_first, sorted_with_order
 from caption_metrics.tokens import Tokens
 
 ORDERS = 4
@@ -24,6 +25,10 @@ class NgramTable:
         self.keys = list(keys)
         self.size = len(words) + sum(map(len, keys))
 
+    @cached_property
+    def _finders(self) -> list[KeyFinder]:
+        return [KeyFinder(keys) for keys in self.keys]
+
     def numbers(self, tokens: Tokens) -> np.ndarray:
         """(ORDERS, tokens): the n-gram that starts at each token, or NO_NGRAM where the caption ends too soon.
 
@@ -35,17 +40,15 @@ class NgramTable:
         numbers[0] = np.where(words < offset, words, words + (self.size - offset))
         unused = self.size + len(tokens.words)
         room = _room(tokens)
-        for order, known in enumerate(self.keys, 1):
+        for order, finder in enumerate(self._finders, 1):
             starts = (room > order).nonzero()[0]
             keys = numbers[order - 1][starts] << WORD_BITS | words[order:][starts]
             ascending = keys.argsort()
             keys = keys[ascending]
-            found = is_first(keys).cumsum() + (unused - 1)
-            if len(known):
-                places = known.searchsorted(keys)
-                found = np.where(known.take(places, mode="clip") == keys, places + offset, found)
-            numbers[order][starts[ascending]] = found
-            offset += len(known)
+            places, known = finder.find(keys)
+            fresh = is_first(keys).cumsum() + (unused - 1)
+            numbers[order][starts[ascending]] = np.where(known, places + offset, fresh)
+            offset += len(self.keys[order - 1])
             unused += len(keys)
         return numbers
 

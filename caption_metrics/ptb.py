@@ -4,26 +4,32 @@ import re
 from itertools import chain
 
 from caption_metrics import ptb_words as words
-from caption_metrics.ptb_characters import shape_of
+from caption_metrics.ptb_characters import SPACES, shape_of
 from caption_metrics.ptb_rules import any_of, rules
 
 # Brackets stay: the reference lists them in capitals, and compares after lower-casing.
 _DROPPED = frozenset(["", "''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
 _LINE_BREAKS = re.compile("[\n\r\v\f\u2028\u2029]")
 _ABBREVIATIONS = [*words.CLOSING_ABBREVIATIONS, *words.LEADING_ABBREVIATIONS, *words.NUMBERING_ABBREVIATIONS]
-# Nearly all text is such words, which need no rule: letters, perhaps with a comma or a stop that abbreviates nothing.
+# What word-level models write.
+_BARE_WORDS = re.compile("[a-z ]*+").fullmatch
+_FUSED_WORDS = frozenset(words.FUSED_WORDS)
+# Most other words need no rule either: letters, perhaps with a comma or a stop that abbreviates nothing.
 _PLAIN_WORD = re.compile(
     rf"(?!{any_of(words.FUSED_WORDS)}|(?:{any_of(_ABBREVIATIONS)}|.)\.)([A-Za-z]+)[.,]?(?=[ \n]|\Z)"
 )
 # What a rule can read across a space: a tag, an initial, "No. 5", "1 1/2", a telephone number, a spaced ellipsis.
 _SEES_NEIGHBOURS = re.compile(
-    rf"<|(?:(?<![A-Za-z])[A-Za-z]|{any_of(words.NUMBERING_ABBREVIATIONS)})\.\s*\Z|\A(?:\d+[\\/⁄]|\d\d\d|\.\.*\d)"
+    rf"<|(?:(?<![A-Za-z])[A-Za-z]|{any_of(words.NUMBERING_ABBREVIATIONS)})\.\s*\Z"
+    rf"|\A(?:\d+[\\/⁄]|\d\d\d|\.+\d|[{SPACES}])"
 )
 _REMEMBERED_CHUNKS = 200_000
 
 
 def split(caption: str, following: str | None = "") -> list[str]:
     """The tokens of a caption. `following` is the next caption of the corpus, or None after the last."""
+    if _BARE_WORDS(caption) and _FUSED_WORDS.isdisjoint(tokens := caption.split()):
+        return tokens
     if following is None:
         return scan(caption, None)
     try:
@@ -42,7 +48,7 @@ def scan(caption: str, following: str | None) -> list[str]:
     tokens, position = [], 0
     while position < end:
         if text[position] == " ":
-            position += 1
+            position = len(text) - len(text[position:].lstrip(SPACES))
         elif plain := _PLAIN_WORD.match(shape, position):
             tokens.append(plain[1].lower())
             position = plain.end()

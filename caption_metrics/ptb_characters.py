@@ -17,7 +17,7 @@ RESPELT = {
     **{"¢": "cents", "£": "#", **dict.fromkeys("€¤₠\x80", "$")},
     **{"¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"},
 }
-SPACES = " \t\xa0\u2000-\u200a\u3000"
+SPACES = " \t\xa0\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 HYPHENS = "\u058a\u2010\u2011"
 SUPERSCRIPTS, SUBSCRIPTS = "⁰¹²³⁴-⁹", "₀-₉"
 

@@ -171,6 +171,7 @@ def _punctuation() -> list[Rule]:
         (f"{_CLITIC}|{_NOT}", _straight_quotes),
         (f"{quote}{{1,2}}", _straight_quotes),
         (r"""''|['"]|&quot;|&apos;|(?i:&nbsp;|&md;|&[mn]dash;)|\.{3,5}|\.(?:[ \xa0]\.){2,4}|-{1,4}""", _dropped),
+        (f"[{characters.SPACES}]+", _dropped),
         ("(?i:&amp;)", _ampersands),
         ("(?i:&lt;|&gt;)", lambda text: "<" if text[1] in "lL" else ">"),
         ("(?i:&(?:ht|tl|ur|lr|qc|ql|qr|odq|cdq|quot|apos|#[0-9]+);)", _as_is),

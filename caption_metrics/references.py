@@ -46,18 +46,18 @@ class NgramIndex:
         self.frequencies = references.stored_frequencies or own
         weights = self._weights_by_number(tokens, numbers)
 
-        keys = np.empty(np.count_nonzero(numbers != NO_NGRAM), np.int64)
-        counts = np.empty(len(keys), np.min_scalar_type(self.lengths.max()))
+        most = np.count_nonzero(numbers != NO_NGRAM)
+        self.keys = np.empty(most, np.int64)
+        self.counts = np.empty(most, np.min_scalar_type(self.lengths.max()))
+        self.holders = np.empty(most, np.min_scalar_type(self.per_item.max()))  # how long the entry's range is
         self.norms = np.empty((len(self.lengths), ORDERS))  # of each reference's weighted n-gram vector
         token_starts, filled = starts_of(self.lengths), 0
         for start in range(0, len(self.per_item), _BLOCK_ITEMS):
             items = np.arange(start, min(start + _BLOCK_ITEMS, len(self.per_item)))
             block = slice(self.firsts[start], self.firsts[items[-1] + 1])
             block_numbers = numbers[:, token_starts[block.start] : token_starts[block.stop]]
-            new_keys, new_counts, self.norms[block] = self._index_block(items, block, block_numbers, weights)
-            keys[filled : filled + len(new_keys)], counts[filled : filled + len(new_keys)] = new_keys, new_counts
-            filled += len(new_keys)
-        self.keys, self.counts = keys[:filled], counts[:filled]
+            filled = self._add_block(items, block, block_numbers, weights, filled)
+        self.keys, self.counts, self.holders = self.keys[:filled], self.counts[:filled], self.holders[:filled]
 
     def _weights_by_number(self, tokens: Tokens, numbers: np.ndarray) -> np.ndarray:
         if self.frequencies.table is self.table:
@@ -66,21 +66,27 @@ class NgramIndex:
         weights[numbers[present]] = self.frequencies.weights(self.frequencies.table.numbers(tokens)[present])
         return weights
 
-    def _index_block(
-        self, items: np.ndarray, block: slice, numbers: np.ndarray, weights: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _add_block(self, items: np.ndarray, block: slice, numbers: np.ndarray, weights: np.ndarray, filled: int) -> int:
+        """Writes the entries of some items, whose references are `block`, from `filled` on. Returns their end."""
         reference_at = owners_of(self.lengths[block])
         item_at = items.repeat(self.per_item[items])[reference_at]
         first_at = self.firsts[item_at] - block.start
-        keys = numbers * self.per_item[item_at] + (first_at * self.table.size + reference_at - first_at)
-        present = numbers != NO_NGRAM
-        keys, ascending = sorted_with_order(keys[present])
+        which_at = reference_at - first_at
+        orders, positions = (numbers != NO_NGRAM).nonzero()
+        keys = numbers * self.per_item[item_at] + (first_at * self.table.size + which_at)
+        keys, ascending = sorted_with_order(keys[orders, positions])
         starts, counts = runs(keys)
-        chosen = ascending[starts]
-        cells = (reference_at * ORDERS + np.arange(ORDERS)[:, None])[present][chosen]
-        squares = (counts * weights[numbers[present][chosen]]) ** 2
-        norms = np.sqrt(np.bincount(cells, squares, (block.stop - block.start) * ORDERS))
-        return keys[starts] + block.start * self.table.size, counts, norms.reshape(-1, ORDERS)
+        keys, orders, positions = keys[starts], orders[ascending[starts]], positions[ascending[starts]]
+
+        entries = slice(filled, filled + len(keys))
+        self.keys[entries] = keys + block.start * self.table.size
+        self.counts[entries] = counts
+        _, holders = runs(keys - which_at[positions])
+        self.holders[entries] = holders.repeat(holders)
+        squares = (counts * weights[numbers[orders, positions]]) ** 2
+        sums = np.bincount(reference_at[positions] * ORDERS + orders, squares, self.norms[block].size)
+        self.norms[block] = np.sqrt(sums).reshape(-1, ORDERS)
+        return entries.stop
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,8 @@ class Batch:
         firsts, sizes = index.firsts[items], index.per_item[items]
         lowest = firsts * index.table.size + ngrams[known] * sizes
         begins = index.keys.searchsorted(lowest)
-        found = index.keys.searchsorted(lowest + sizes) - begins
+        which = index.keys.take(begins, mode="clip") - lowest
+        found = np.where((which >= 0) & (which < sizes), index.holders.take(begins, mode="clip"), 0).astype(np.int64)
         rows = ranges(begins, found)
         references = index.keys[rows] + (firsts - lowest).repeat(found)
         matches = known.repeat(found), references, index.counts[rows].astype(np.int64)

@@ -39,7 +39,7 @@ def _common_lengths(batch: Batch, captions: np.ndarray, references: np.ndarray, 
     longest_first = np.argsort(-sizes, kind="stable")
     starts = starts_of(sizes)[longest_first]
     running = len(sizes) - np.bincount(sizes).cumsum()
-    states = ~np.zeros(len(sizes), dtype)
+    states: np.ndarray = ~np.zeros(len(sizes), dtype)
     for step, count in enumerate(running[:-1].tolist()):
         state = states[:count]
         matched = state & masks[starts[:count] + step]

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,6 @@ def score(
         resamples: For the intervals and the test.
         seed: For the intervals and the test.
     """
-    names = _choose_metrics(metrics, end_token)
     significance.check_resampling(confidence, resamples, seed)
     captions, sizes = flatten_references(references)
     systems = [_one_per_item(predictions, "predictions", len(sizes))]
@@ -67,6 +67,9 @@ def score(
     if document_frequencies and end_token:
         raise ValueError("stored document frequencies do not count the end token: leave out one of the two")
     tokenizer = choose_tokenizer(tokenizer, captions, document_frequencies)
+    names = _choose_metrics(metrics, tokenizer, end_token)
+    if tokenizer in ("ptb", "whitespace"):
+        _warn_of_loose_accents(chain(captions, *systems))
     if "cider_d" in names and (document_frequencies.documents if document_frequencies else len(sizes)) == 1:
         _logger.warning(
             "CIDEr-D is 0 for one item alone: it ignores n-grams that every item's references hold. Score more "
@@ -116,11 +119,12 @@ def choose_tokenizer(asked: str, references: Sequence[str], frequencies: Documen
     return asked
 
 
-def _choose_metrics(metrics: str | Iterable[str] | None, end_token: bool) -> list[str]:
+def _choose_metrics(metrics: str | Iterable[str] | None, tokenizer: str, end_token: bool) -> list[str]:
     if metrics is None:
         if end_token:
             return list(WITHOUT_JAVA)
-        if reason := why_unavailable():
+        reason = "its word lists are English" if tokenizer in ("words", "characters") else why_unavailable()
+        if reason:
             _logger.warning("METEOR is left out: %s.", reason)
         return list(WITHOUT_JAVA if reason else METRICS)
     names = parse_metrics(metrics)
@@ -129,6 +133,16 @@ def _choose_metrics(metrics: str | Iterable[str] | None, end_token: bool) -> lis
             raise ValueError("METEOR cannot count the end token: leave out one of the two")
         require_meteor()
     return names
+
+
+def _warn_of_loose_accents(captions: Iterable[str]) -> None:
+    loose = (text for text in captions if isinstance(text, str) and not unicodedata.is_normalized("NFC", text))
+    if example := next(loose, None):
+        _logger.warning(
+            "%.60r is not in Unicode form NFC. As in pycocoevalcap, an accent written apart from its letter does not "
+            "match one joined to it: normalise the text, or use the tokenizer 'words'.",
+            example,
+        )
 
 
 def _one_per_item(captions: Sequence[str], name: str, items: int) -> list[str]:
