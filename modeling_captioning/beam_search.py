@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .decoder_state import Decoded, DecoderState, StepwiseModel
 from .decoding import Constraints, worth_pruning
+from .vocabulary_search import best_tokens
 
 
 def beam_search(
@@ -78,7 +79,7 @@ def _continuations(scores: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor, T
     """Scores, parent beams and words of each input's best continuations: enough that a full beam does not end."""
     count, beams = scores.shape
     per_beam = min(beams + 1, log_probs.shape[1])
-    top, words = log_probs.topk(per_beam)
+    top, words = best_tokens(log_probs, per_beam)
     totals = (scores.view(-1, 1) + top).view(count, -1)
     totals, order = totals.topk(min(2 * beams, totals.shape[1]))
     return totals, order // per_beam, words.view(count, -1).gather(1, order)

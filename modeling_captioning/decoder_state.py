@@ -7,23 +7,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from .linear_layers import LoopLinear
+
 
 @dataclass(frozen=True)
 class DecoderState:
     """The state of several captions in the making.
 
     `context` has a row per input and is never copied. `memory` has a row per caption. Each input has `width` slots
-    for captions, and `slots` says which one a row fills, so that finished rows can be dropped.
+    for captions, and `slots` says which one a row fills, so that finished rows can be dropped. `layers` holds the
+    linear layers that each step applies.
     """
 
+    layers: dict[str, LoopLinear]
     context: tuple[Tensor, ...]
     memory: tuple[Tensor, ...]
     slots: Tensor
     width: int = 1
 
     @classmethod
-    def first(cls, context: tuple[Tensor, ...], memory: tuple[Tensor, ...]) -> "DecoderState":
-        return cls(context, memory, torch.arange(len(memory[0]), device=memory[0].device))
+    def first(
+        cls, layers: dict[str, LoopLinear], context: tuple[Tensor, ...], memory: tuple[Tensor, ...]
+    ) -> "DecoderState":
+        return cls(layers, context, memory, torch.arange(len(memory[0]), device=memory[0].device))
 
     @property
     def inputs(self) -> Tensor:
@@ -33,7 +39,9 @@ class DecoderState:
     def fan_out(self, width: int) -> "DecoderState":
         """Gives each input of a first state `width` captions."""
         memory = tuple(part.repeat_interleave(width, dim=0) for part in self.memory)
-        return DecoderState(self.context, memory, torch.arange(len(memory[0]), device=self.slots.device), width)
+        return DecoderState(
+            self.layers, self.context, memory, torch.arange(len(memory[0]), device=self.slots.device), width
+        )
 
     def keep(self, rows: Tensor | slice) -> "DecoderState":
         return replace(self, memory=tuple(part[rows] for part in self.memory), slots=self.slots[rows])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .decoder_state import Decoded, DecoderState, StepwiseModel
+from .vocabulary_search import best_tokens, draw_tokens
 
 # Takes the tokens so far, with the start token, and the next token's scores; returns new scores.
 Constraints = Callable[[Tensor, Tensor], Tensor]
@@ -28,7 +29,7 @@ def decode(
     scores = torch.zeros(len(words), device=device)
     ended = torch.zeros(len(words), dtype=torch.bool, device=device)
     # Drawn ahead, so that a caption does not depend on when the others end.
-    chances = torch.rand(len(words), max_steps, device=device) if samples else None
+    chances = torch.rand(len(words), max_steps, 2, device=device) if samples else None
 
     for position in range(max_steps):
         rows = state.slots
@@ -36,14 +37,13 @@ def decode(
         logits, tag_logits, state = model.step(state, words[rows, position], last_tags)
         if constraints is not None:
             logits = constraints(words[rows, : position + 1], logits)
-        probabilities = logits.softmax(-1)
-        chosen = logits.max(-1).indices if chances is None else _draw(probabilities, chances[rows, position])
-        if samples and greedy:
-            chosen = torch.where(rows % width == samples, logits.max(-1).indices, chosen)
+        chosen, log_probs = _choose(
+            logits, None if chances is None else chances[rows, position], rows % width >= samples if greedy else None
+        )
 
         writing = ~ended[rows]
         words[rows, position + 1] = chosen.where(writing, config.pad_token_id)
-        scores[rows] += probabilities.gather(1, chosen[:, None])[:, 0].log().where(writing, 0)
+        scores[rows] += log_probs.where(writing, 0)
         ended[rows] |= chosen == config.eos_token_id
         if tag_logits is not None:
             tags = torch.zeros_like(words[:, 1:]) if tags is None else tags
@@ -64,14 +64,15 @@ def decode(
     )
 
 
+def _choose(logits: Tensor, chances: Tensor | None, is_greedy: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's next token and its log-probability."""
+    probabilities = logits.softmax(-1)
+    chosen = best_tokens(logits, 1)[1][:, 0] if chances is None else draw_tokens(probabilities, chances)
+    if chances is not None and is_greedy is not None:
+        chosen = best_tokens(logits, 1)[1][:, 0].where(is_greedy, chosen)
+    return chosen, probabilities.gather(1, chosen[:, None])[:, 0].log()
+
+
 def worth_pruning(position: int, device: torch.device) -> bool:
     """Dropping finished captions makes the host wait for an accelerator, so there it is done now and then."""
     return device.type == "cpu" or position % 8 == 7
-
-
-def _draw(probabilities: Tensor, chances: Tensor) -> Tensor:
-    """Inverts the cumulative distribution, which takes a CPU half the time of `torch.multinomial`."""
-    cumulative = probabilities.cumsum(-1)
-    # The target lies in (0, total], so the first token that reaches it has a probability above zero.
-    target = (1 - chances[:, None]) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, target)[:, 0].clamp_(max=probabilities.shape[1] - 1)

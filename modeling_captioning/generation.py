@@ -1,15 +1,15 @@
 """Reads a `GenerationConfig`, refuses what the decoders cannot honour, and runs the right one."""
 
 import copy
+from functools import reduce
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import (
     GenerationConfig,
-    LogitsProcessorList,
-    MinNewTokensLengthLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
-    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -17,7 +17,7 @@ from transformers import (
 
 from .beam_search import beam_search
 from .decoder_state import Decoded, DecoderState, StepwiseModel
-from .decoding import decode
+from .decoding import Constraints, decode
 
 # The defaults leave the model's distribution as it is; those of transformers sample from the top 50.
 _DEFAULTS: dict[str, Any] = {
@@ -119,12 +119,18 @@ def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, An
     return beam_search(model, state, steps, options["num_beams"], returned, options["length_penalty"], constraints)
 
 
-def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> LogitsProcessorList:
+def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> Constraints:
     config = model.config
-    suppressed = [*config.unspoken_token_ids, *(options["suppress_tokens"] or [])]
-    rules = LogitsProcessorList([SuppressTokensLogitsProcessor(suppressed, device=device)])
-    if shortest := max(options["min_new_tokens"], options["min_length"] - 1):
-        rules.append(MinNewTokensLengthLogitsProcessor(1, shortest, config.eos_token_id, device=device))
+    never = torch.tensor([*config.unspoken_token_ids, *(options["suppress_tokens"] or [])], device=device)
+    shortest = max(options["min_new_tokens"], options["min_length"] - 1)
+
+    def ban(tokens: Tensor, scores: Tensor) -> Tensor:
+        # In place: the rules of transformers for this would each copy all the scores at every step.
+        if tokens.shape[1] <= shortest:
+            scores[:, config.eos_token_id] = -torch.inf
+        return scores.index_fill_(1, never, -torch.inf)
+
+    rules: list[Constraints] = [ban]
     if options["no_repeat_ngram_size"]:
         rules.append(NoRepeatNGramLogitsProcessor(options["no_repeat_ngram_size"]))
     if options["repetition_penalty"] != 1:
@@ -136,4 +142,4 @@ def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> 
             rules.append(TopKLogitsWarper(options["top_k"]))
         if options["top_p"] < 1:
             rules.append(TopPLogitsWarper(options["top_p"]))
-    return rules
+    return lambda tokens, scores: reduce(lambda result, rule: rule(tokens, result), rules, scores)

@@ -1,16 +1,47 @@
-"""The supervised losses."""
+"""The supervised losses, and the log-probabilities that RL differentiates."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 
-def smoothed_nll(log_probs: Tensor, targets: Tensor, smoothing: float, allowed: Tensor) -> Tensor:
-    """Per token. Smoothing spreads its share over the `allowed` tokens only."""
-    loss = -log_probs.gather(1, targets[:, None])[:, 0]
-    if smoothing:
-        spread = -(log_probs * allowed).sum(-1) / allowed.sum()
-        loss = (1 - smoothing) * loss + smoothing * spread
-    return loss
+def target_log_probs(logits: Tensor, targets: Tensor, smoothing: float, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the mean entropy, which has no gradient.
+
+    Smoothing gives a share of each target to the `allowed` tokens, in equal parts.
+    """
+    return _TargetLogProbs.apply(logits, targets[:, None], smoothing, allowed / allowed.sum())
+
+
+class _TargetLogProbs(torch.autograd.Function):
+    """Spares the passes over (tokens, vocabulary) that autograd would spend on `gather`, smoothing and entropy."""
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, targets: Tensor, smoothing: float, spread: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        with torch.autocast(logits.device.type, enabled=False):
+            log_probs = logits.log_softmax(-1)
+            chosen = log_probs.gather(1, targets)[:, 0]
+            if smoothing:
+                chosen = (1 - smoothing) * chosen + smoothing * (log_probs @ spread.to(log_probs))
+            probabilities = logits.softmax(-1)
+            entropy = -torch.dot(probabilities.flatten(), log_probs.flatten()) / len(logits)
+        context.save_for_backward(probabilities, targets, spread)
+        context.smoothing = smoothing
+        context.mark_non_differentiable(entropy)
+        return chosen, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        probabilities, targets, spread = context.saved_tensors
+        gradient, smoothing = gradient[:, None], context.smoothing
+        result = (probabilities - smoothing * spread).mul_(-gradient) if smoothing else probabilities * -gradient
+        return result.scatter_add_(1, targets, (1 - smoothing) * gradient), None, None, None
 
 
 def object_margin_loss(logits: Tensor, counts: Tensor) -> Tensor:

@@ -17,9 +17,11 @@ from .configuration_captioning import CaptionerConfig
 from .decoder_state import Decoded, DecoderState, Step
 from .decoding import decode
 from .generation import resolve_options, run_decoder
-from .losses import smoothed_nll
+from .linear_layers import LoopLinear, linear
+from .losses import target_log_probs
 from .model_folder import FolderModel
 from .processing_captioning import IGNORED, CaptioningProcessor
+from .recurrence import Dropout, ReadingOrder, at_least_float32
 from .vision import Standardizer, VisionEncoder, probe_backbone
 
 # Gives a probability of exactly zero, and unlike -inf can be multiplied by it. It fits float16.
@@ -64,9 +66,9 @@ class Captioner(FolderModel, GenerationMixin):
         self.standardizer = Standardizer(config.feature_size)
         self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
         self.word_head = nn.Linear(config.hidden_size, config.vocab_size)
-        self.feature_dropout = nn.Dropout(config.feature_dropout)
-        self.embedding_dropout = nn.Dropout(config.embedding_dropout)
-        self.output_dropout = nn.Dropout(config.dropout)
+        self.feature_dropout = Dropout(config.feature_dropout)
+        self.embedding_dropout = Dropout(config.embedding_dropout)
+        self.output_dropout = Dropout(config.dropout)
         self.freeze_as_configured()
 
     @classmethod
@@ -119,14 +121,23 @@ class Captioner(FolderModel, GenerationMixin):
         """The recurrent part of a step. The readout, a row per caption, is what `read_out` needs."""
         raise NotImplementedError
 
-    def read_out(self, readout: Readout) -> tuple[Tensor, Tensor | None]:
+    def read_out(self, state: DecoderState, readout: Readout) -> tuple[Tensor, Tensor | None]:
         """Word logits and tag logits."""
-        bias = self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER)
-        return functional.linear(self.output_dropout(readout[0]), self.word_head.weight, bias).float(), None
+        head, hidden = state.layers["word_head"], self.output_dropout(readout[0])
+        # With gradients, all steps come in one call.
+        return at_least_float32(
+            linear(hidden, head.weight, head.bias) if torch.is_grad_enabled() else head(hidden)
+        ), None
 
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
         readout, state = self.advance(state, words, tags)
-        return Step(*self.read_out(readout), state)
+        return Step(*self.read_out(state, readout), state)
+
+    def _first_state(
+        self, layers: dict[str, LoopLinear], context: tuple[Tensor, ...], memory: tuple[Tensor, ...]
+    ) -> DecoderState:
+        head = LoopLinear(self.word_head.weight, self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER))
+        return DecoderState.first({**layers, "word_head": head}, context, memory)
 
     def _spoken_tokens(self) -> Tensor:
         tokens = torch.arange(self.config.vocab_size, device=self.word_head.bias.device)
@@ -135,18 +146,13 @@ class Captioner(FolderModel, GenerationMixin):
 
     def unroll(self, state: DecoderState, words: Tensor, tags: Tensor | None, present: Tensor) -> Readout:
         """Teacher forcing. Takes each step's inputs (captions, steps); gives the `present` steps' readouts, row by row."""
-        lengths, order = present.sum(1).sort(descending=True, stable=True)
-        state = state.keep(order)
-        # Longest first, so that the captions still being read are always the first rows.
-        readouts, places = [], []
-        for position, count in enumerate(present.sum(0).tolist()[: int(lengths[0])]):
-            rows = order[:count]
-            state = state.keep(slice(count))
-            readout, state = self.advance(state, words[rows, position], None if tags is None else tags[rows, position])
+        order = ReadingOrder(present)
+        fed_tags = [None] * len(order.counts) if tags is None else order.by_step(tags).split(order.counts)
+        state, readouts = state.keep(order.captions), []
+        for step_words, step_tags in zip(order.by_step(words).split(order.counts), fed_tags, strict=True):
+            readout, state = self.advance(state.keep(slice(len(step_words))), step_words, step_tags)
             readouts.append(readout)
-            places.append(rows * present.shape[1] + position)
-        row_by_row = torch.cat(places).argsort()
-        return tuple(torch.cat(parts)[row_by_row] for parts in zip(*readouts, strict=True))
+        return tuple(order.by_caption(parts) for parts in zip(*readouts, strict=True))
 
     def _read(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, Tensor]:
         """Reads given captions (inputs, captions, steps); also returns which of their steps are not padding."""
@@ -201,24 +207,24 @@ class Captioner(FolderModel, GenerationMixin):
             results = self.supervise(self.start(features), labels, tag_labels, object_counts, label_smoothing)
         if rollout is not None:
             with self.without_dropout():
-                readout, present = self._read(self.start(features), rollout, rollout_tags)
-                log_probs = self.read_out(readout)[0].log_softmax(-1)
-            chosen = log_probs.gather(1, rollout[present][:, None])[:, 0]
+                state = self.start(features)
+                readout, present = self._read(state, rollout, rollout_tags)
+                logits, _ = self.read_out(state, readout)
+            chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._spoken_tokens())
             results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
-            results["entropy"] = -(log_probs.detach().exp() * log_probs.detach()).sum(-1).mean()
         return CaptionerOutput(**results)
 
     def supervise(
         self, state: DecoderState, labels: Tensor, tags: Tensor | None, objects: Tensor | None, smoothing: float
     ) -> dict[str, Tensor]:
         readout, present = self._read(state, labels, tags)
-        loss = self._word_loss(self.read_out(readout)[0], labels[present], smoothing) / present[..., 0].sum()
+        loss = self._word_loss(self.read_out(state, readout)[0], labels[present], smoothing) / present[..., 0].sum()
         return {"loss": loss, "word_loss": loss}
 
     def _word_loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         # An unknown word is read but not predicted, so one distribution serves XE, sampling and search.
-        losses = smoothed_nll(logits.log_softmax(-1), targets, smoothing, self._spoken_tokens())
-        return losses.where(targets != self.config.unk_token_id, 0).sum()
+        log_probs, _ = target_log_probs(logits, targets, smoothing, self._spoken_tokens())
+        return -log_probs.where(targets != self.config.unk_token_id, 0).sum()
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from .configuration_captioning import LstmCaptionerConfig
 from .decoder_state import DecoderState
+from .linear_layers import LoopLinear, linear
 from .modeling_base import Captioner, Readout
+from .recurrence import ReadingOrder, lstm_update
 
 
 class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
@@ -24,16 +25,31 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         self.post_init()
 
     def start(self, features: Tensor) -> DecoderState:
-        cell = self.projection(self.feature_dropout(self.standardizer(features))).to(self.projection.weight.dtype)
-        return DecoderState.first(context=(), memory=(cell.tanh(), cell))
+        features = self.feature_dropout(self.standardizer(features))
+        cell = linear(features, self.projection.weight, self.projection.bias).to(features.dtype)
+        layers = {
+            "input": LoopLinear(self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0),
+            "recurrent": LoopLinear(self.lstm.weight_hh_l0),
+        }
+        return self._first_state(layers, context=(), memory=(cell.tanh(), cell))
 
     def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
-        embedded = self.embedding_dropout(self.word_embedding(words))
-        hidden, cell = torch.lstm_cell(embedded, state.memory, *self.lstm.all_weights[0])
+        hidden, cell = state.memory
+        hidden, cell = lstm_update(state.layers["input"](self._embed(words)) + state.layers["recurrent"](hidden), cell)
         return (hidden,), replace(state, memory=(hidden, cell))
 
     def unroll(self, state: DecoderState, words: Tensor, tags: Tensor | None, present: Tensor) -> Readout:
-        """All steps in one call, which the LSTM kernels of oneDNN and cuDNN serve."""
-        hidden, cell = state.memory
-        outputs, _ = self.lstm(self.embedding_dropout(self.word_embedding(words)), (hidden[None], cell[None]))
-        return (outputs[present],)
+        """Faster than a loop over `advance`: only the recurrent weights have to wait for the step before."""
+        if not words.is_cpu:
+            outputs, _ = self.lstm(self._embed(words), tuple(part[None] for part in state.memory))
+            return (outputs[present],)
+        order, layer = ReadingOrder(present), state.layers["input"]
+        hidden, cell = state.keep(order.captions).memory
+        steps = []
+        for gates in linear(self._embed(order.by_step(words)), layer.weight, layer.bias).split(order.counts):
+            hidden, cell = lstm_update(gates + state.layers["recurrent"](hidden[: len(gates)]), cell[: len(gates)])
+            steps.append(hidden)
+        return (order.by_caption(steps),)
+
+    def _embed(self, words: Tensor) -> Tensor:
+        return self.embedding_dropout(self.word_embedding(words))

@@ -12,10 +12,12 @@ from transformers import GenerationMixin
 
 from .configuration_captioning import MlaicConfig
 from .decoder_state import DecoderState
+from .linear_layers import LoopLinear, linear
 from .losses import object_margin_loss
 from .modeling_base import Captioner, Readout
 from .object_task import ObjectClassifier, ObjectGate
 from .processing_captioning import IGNORED, CaptioningProcessor
+from .recurrence import at_least_float32, lstm_update
 
 
 class MlaicForConditionalGeneration(Captioner, GenerationMixin):
@@ -76,35 +78,38 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     def start(self, features: Tensor) -> DecoderState:
         grid = self.standardizer(features)
         mean = self.feature_dropout(grid.mean(1))
-        context = [grid, self.attention_key(grid), self.mean_to_gates(mean)]
+        keys = 2 * linear(grid, self.attention_key.weight, self.attention_key.bias)
+        context = [grid, keys, linear(mean, self.mean_to_gates.weight)]
         if self.config.object_names:
             context.append(self.object_classifier(mean))
-        attention, language = (
-            grid.new_zeros(len(grid), size) for size in (self.config.attention_lstm_size, self.config.hidden_size)
-        )
-        return DecoderState.first(tuple(context), (attention, attention, language, language))
+        layers = {"query": LoopLinear(self.attention_query.weight)}
+        memory: list[Tensor] = []
+        for name, lstm in (("attention", self.attention_lstm), ("language", self.language_lstm)):
+            layers[f"{name}_input"] = LoopLinear(lstm.weight_ih, lstm.bias_ih)
+            layers[f"{name}_recurrent"] = LoopLinear(lstm.weight_hh, lstm.bias_hh)
+            memory += [grid.new_zeros(len(grid), lstm.hidden_size)] * 2
+        return self._first_state(layers, tuple(context), tuple(memory))
 
     def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
         """The readout is the language state, the attention weights and, with a gate, its logits."""
         _, _, mean_gates, *object_logits = state.context
         attention_hidden, attention_cell, last_language_hidden, language_cell = state.memory
-        inputs = state.inputs
+        layers, inputs = state.layers, state.inputs
 
         fed = [last_language_hidden, self.embedding_dropout(self.word_embedding(words))]
         if self.config.tag_names:
             no_tag = len(self.config.tag_names)
             tags = torch.full_like(words, no_tag) if tags is None else tags.where(tags != IGNORED, no_tag)
             fed.append(self.embedding_dropout(self.tag_embedding(tags)))
-        attention_hidden, attention_cell = _lstm_step(  # Eq. 2 and 3
-            self.attention_lstm, torch.cat(fed, 1), attention_hidden, attention_cell, mean_gates[inputs]
-        )
+        gates = layers["attention_input"](torch.cat(fed, 1)) + mean_gates.index_select(0, inputs)  # Eq. 2
+        gates = gates + layers["attention_recurrent"](attention_hidden)
+        attention_hidden, attention_cell = lstm_update(gates, attention_cell)  # Eq. 3
+
         attended, weights = self._attend(state, attention_hidden)
-        language_hidden, language_cell = _lstm_step(  # Eq. 6 and 7
-            self.language_lstm,
-            torch.cat([self.feature_dropout(attended), attention_hidden], 1),
-            last_language_hidden,
-            language_cell,
-        )
+        gates = layers["language_input"](torch.cat([self.feature_dropout(attended), attention_hidden], 1))  # Eq. 6
+        gates = gates + layers["language_recurrent"](last_language_hidden)
+        language_hidden, language_cell = lstm_update(gates, language_cell)  # Eq. 7
+
         readout: Readout = (language_hidden, weights)
         if hasattr(self, "object_gate"):
             readout += (self.object_gate(last_language_hidden, object_logits[0][inputs]),)
@@ -113,19 +118,20 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     def _attend(self, state: DecoderState, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 4 and 5."""
         grid, keys = state.context[:2]
-        scores = self.attention_score((keys[state.inputs] + self.attention_query(hidden)[:, None]).tanh())
-        weights = scores[..., 0].softmax(-1)
+        # w . tanh(x) is 2 w . sigmoid(2 x) less a constant, which softmax ignores. The keys are doubled already.
+        active = keys.index_select(0, state.inputs).add_(2 * state.layers["query"](hidden)[:, None]).sigmoid_()
+        weights = (active @ (2 * self.attention_score.weight[0])).softmax(-1)
         # Each input's captions are laid side by side, so that its grid is read in place, not copied for each.
         by_slot = weights.new_zeros(len(grid) * state.width, grid.shape[1]).index_copy(0, state.slots, weights)
         attended = by_slot.view(len(grid), state.width, -1) @ grid
-        return attended.flatten(0, 1)[state.slots], weights
+        return attended.flatten(0, 1).index_select(0, state.slots), weights
 
-    def read_out(self, readout: Readout) -> tuple[Tensor, Tensor | None]:
+    def read_out(self, state: DecoderState, readout: Readout) -> tuple[Tensor, Tensor | None]:
         """Eq. 8 to 10."""
-        word_logits, _ = super().read_out(readout)
+        word_logits, _ = super().read_out(state, readout)
         if hasattr(self, "object_gate"):
             word_logits = self.object_gate.add_mass(word_logits, readout[2])
-        tag_logits = self.tag_head(self.output_dropout(readout[0])).float() if self.config.tag_names else None
+        tag_logits = at_least_float32(self.tag_head(self.output_dropout(readout[0]))) if self.config.tag_names else None
         return word_logits, tag_logits
 
     def supervise(
@@ -134,7 +140,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         """Eq. 11 to 13. An image's object loss counts once for each of its captions, as if they came apart."""
         config = self.config
         readout, present = self._read(state, labels, tags)
-        word_logits, tag_logits = self.read_out(readout)
+        word_logits, tag_logits = self.read_out(state, readout)
         captions = present[..., 0].sum(1)
         results = {"word_loss": self._word_loss(word_logits, labels[present], smoothing) / captions.sum()}
         loss = config.word_weight * results["word_loss"]
@@ -144,7 +150,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             results["predicted_tags"] = torch.full_like(labels, IGNORED).masked_scatter(present, tag_logits.argmax(-1))
             loss = loss + config.tag_weight * results["tag_loss"]
         if config.object_names:
-            results["object_logits"] = logits = state.context[3].float()
+            results["object_logits"] = logits = at_least_float32(state.context[3])
             objects = torch.zeros_like(logits) if objects is None else objects
             results["object_loss"] = (object_margin_loss(logits, objects) * captions).sum() / captions.sum()
             loss = loss + config.object_weight * results["object_loss"]
@@ -162,12 +168,3 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         if not self.config.object_names:
             return {"attention": attention}
         return {"attention": attention, "object_probabilities": self.object_classifier.probabilities(state.context[3])}
-
-
-def _lstm_step(
-    layer: nn.LSTMCell, inputs: Tensor, hidden: Tensor, cell: Tensor, extra_gates: Tensor | float = 0.0
-) -> tuple[Tensor, Tensor]:
-    gates = functional.linear(inputs, layer.weight_ih, layer.bias_ih) + extra_gates
-    admit, keep, candidate, emit = (gates + functional.linear(hidden, layer.weight_hh, layer.bias_hh)).chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell

@@ -71,4 +71,5 @@ class ObjectGate(nn.Module):
         return gate * evidence.new_zeros(gate.shape).index_add(1, self.pair_columns, evidence)
 
     def add_mass(self, word_logits: Tensor, gained: Tensor) -> Tensor:
-        return word_logits.index_copy(1, self.tokens, word_logits[:, self.tokens].logaddexp(gained.float()))
+        raised = word_logits.index_select(1, self.tokens).logaddexp(gained.to(word_logits.dtype))
+        return word_logits.index_copy(1, self.tokens, raised)

@@ -3,6 +3,7 @@
 import inspect
 import math
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from .backbones import clip_length
+from .frozen_backbone import frozen_copy, weights_stamp
+from .linear_layers import suits_onednn
 
 # A CPU is fastest on a few pictures at a time, whose activations stay in its cache.
-_CPU_CHUNK, _CHECKPOINT_CHUNK = 8, 2
+_CPU_CHUNK, _CHECKPOINT_CHUNK = 4, 2
 _I3D_STRIDE = 32
+# Kept outside the encoders, which would otherwise save, copy and move them.
+_FROZEN: WeakKeyDictionary[nn.Module, tuple[list, nn.Module]] = WeakKeyDictionary()
 
 
 class VisionEncoder(nn.Module):
@@ -75,7 +80,17 @@ class VisionEncoder(nn.Module):
             pixels = clips.expand(-1, frames, -1, -1, -1) if clips.shape[1] == 1 else clips
         else:
             pixels = clips.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return self.backbone(pixels, **self._options)
+        return self._fastest_backbone(pixels)(pixels, **self._options)
+
+    def _fastest_backbone(self, pixels: Tensor) -> nn.Module:
+        weights = list(self.backbone.parameters())
+        needs_autograd = any(tensor.requires_grad for tensor in (pixels, *weights))
+        if needs_autograd or not suits_onednn(weights[0], fewest_weights=0):
+            return self.backbone
+        stamp = weights_stamp(self.backbone)
+        if self not in _FROZEN or _FROZEN[self][0] != stamp:
+            _FROZEN[self] = (stamp, frozen_copy(self.backbone))
+        return _FROZEN[self][1]
 
     def _pooled(self, output: Any) -> Tensor:
         if self.pooling == "pooler":
@@ -153,4 +168,4 @@ class Standardizer(nn.Module):
         self.is_fitted.fill_(True)
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features.to(self.mean.dtype) - self.mean) / self.scale
+        return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.scale)
