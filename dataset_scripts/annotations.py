@@ -1,9 +1,12 @@
 """Reads any source into items, with no need for the media or for torch."""
 
+import gc
 import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,19 @@ def read_annotations(source: Any, **options: Any) -> Annotations:
     return read_source(source, ReadOptions(**options), for_training=False)
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles. The collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Annotations:
     """With `for_training`, two files for one id are an error, and instances files beside the data are read."""
     media = _absolute(options.media) if options.media else None

@@ -22,7 +22,9 @@ def find_header(rows: Sequence[list[str]], expected: Collection[str]) -> tuple[i
     rows = rows[:ROWS_SEARCHED]
     wanted = {plain(name) for name in expected if not name.isdigit()}
     first_data = next((index for index, row in enumerate(rows) if names_media(row)), len(rows))
-    known = [_known_names(row, wanted) for row in rows[:first_data]]
+    # A title may name one file.
+    second_data = next((index for index in range(first_data + 1, len(rows)) if names_media(rows[index])), len(rows))
+    known = [0 if names_media(row) else _known_names(row, wanted) for row in rows[:second_data]]
     if 2 in known:
         start = known.index(2)
         # A title such as "Images, captions" looks like a header too.

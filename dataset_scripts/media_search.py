@@ -91,14 +91,21 @@ class MediaSearch:
                 self._add(str(root), (), depth)
         if parents and (named := self._passed_over.pop(parents[0], None)):
             self._add(named, (parents[0],), 1)
-        return self._index.get(name, [])
+        if not parents:
+            return self._index.get(name, [])
+        # Thousands of folders may each hold a `front.jpg`.
+        return list(dict.fromkeys(self._index.get(f"{parents[-1]}/{name}", []) + self._index.get(f"/{name}", [])))
 
     def _add(self, folder: str, parents: tuple[str, ...], depth: int) -> None:
+        """Indexes each entry as `name`, as `parent/name` and, if it is at the top, as `/name`."""
+        prefixes = ["", *(f"{parent}/" for parent in parents[-1:]), *(["/"] if depth == 0 else [])]
         for entry in visible_entries(folder, self._seen):
             name, is_folder = _folded(entry.name), entry.is_dir()
             if is_folder or has_media_suffix(name):
-                for key in {name, without_media_suffix(name)}:
-                    self._index[key].append(_Place(entry.path, parents, depth))
+                place = _Place(entry.path, parents, depth)
+                for prefix in prefixes:
+                    for key in {name, without_media_suffix(name)}:
+                        self._index[prefix + key].append(place)
             if not is_folder:
                 continue
             for_media = bool(_MEDIA_FOLDER.fullmatch(name))

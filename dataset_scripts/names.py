@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_SPELLINGS = {
@@ -47,6 +48,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+@lru_cache(maxsize=256)
 def split_named(spelling: str) -> str | None:
     return _SPLIT_SPELLINGS.get(plain(spelling).removesuffix("set"))
 

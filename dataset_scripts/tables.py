@@ -69,7 +69,7 @@ def is_json(text: str) -> bool:
 
 
 def is_json_lines(text: str) -> bool:
-    return bool(re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text))
+    return bool(re.match(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{", text))
 
 
 def cell_text(value: Any) -> str:
@@ -127,8 +127,12 @@ def _records(value: Any) -> list[Any]:
         return value[tables[0]]
     if tables and all(split_named(key) for key in tables):
         return [{"split": key, **row} if isinstance(row, dict) else row for key in tables for row in value[key]]
-    if captions and len(cells) > 1:
-        return [value]
+    if cells and all(split_named(key) and isinstance(cell, dict) for key, cell in value.items()):
+        return [{"split": key, **row} for key, cell in value.items() for row in _by_id(cell)]
+    return [value] if captions and len(cells) > 1 else _by_id(value)
+
+
+def _by_id(value: dict) -> list[dict]:
     return [
         {"id": key, **cell} if isinstance(cell, dict) else {"id": key, "captions": cell} for key, cell in value.items()
     ]

@@ -89,18 +89,10 @@ def _is_mostly_utf8(data: bytes) -> bool:
 def _decode_legacy(data: bytes, path: Path) -> str:
     if b"\0" in data:
         return "\0"
-    # Detectors mistake a few accents in Latin text for another code page, so they only judge other scripts,
-    # whose bytes outside ASCII come in runs.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data[:1_000_000])]
-    encoding: str | None = "Windows-1252"
-    if sum(length for length in runs if length > 2) > sum(runs) / 4:
-        import chardet
-
-        lines = [line for line in data[:1_000_000].splitlines() if not line.isascii()]
-        encoding = chardet.detect(b"\n".join(lines))["encoding"]
+    encoding = _other_script(data[:1_000_000]) or "Windows-1252"
     try:
-        text = data.decode(encoding or "utf-8")
-    except (UnicodeDecodeError, LookupError):
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
         raise ValueError(f"{path} is in an unknown encoding. Save it as UTF-8, or name it with --encoding.") from None
     example = re.search(r"\w{0,12}[^\x00-\x7f]\S{0,12}", text)
     logger.warning(
@@ -108,6 +100,20 @@ def _decode_legacy(data: bytes, path: Path) -> str:
         *(path, encoding, example[0] if example else text[:20]),
     )
     return text
+
+
+def _other_script(data: bytes) -> str | None:
+    """Detectors misjudge a few accents in Latin text, so they only name other scripts, whose bytes come in runs."""
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data)]
+    if sum(length for length in runs if length > 3) <= sum(runs) / 4:
+        return None
+    import chardet
+
+    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    encoding = chardet.detect(sample)["encoding"] or "ascii"
+    foreign = [character for character in sample.decode(encoding, "replace") if not character.isascii()]
+    letters = sum(character >= "\N{GREEK CAPITAL LETTER HETA}" and character.isalpha() for character in foreign)
+    return encoding if letters > len(foreign) / 2 else None
 
 
 def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:

@@ -14,7 +14,7 @@ from dataset_scripts.text_files import parse_json, read_start, read_text
 
 
 def file_kind(path: Path, encoding: str | None) -> str:
-    """From the start of the file alone: `karpathy`, `json`, `tgif`, `tokens` or `table`."""
+    """From the start of the file alone: `karpathy`, `json`, `tgif`, `tokens`, `unnumbered` or `table`."""
     if binary_format(path):
         return "table"
     start = read_start(path, encoding)
@@ -23,8 +23,13 @@ def file_kind(path: Path, encoding: str | None) -> str:
     lines = [line for line in start.split("\n") if line.strip()][:20]
     if sum(line.strip().count("\t") > 1 for line in lines) > len(lines) / 2:
         return "table"
-    for kind, pattern in (("tokens", token_files.LINE), ("tgif", tgif.LINE)):
-        if lines and sum(bool(pattern.match(line)) for line in lines) >= len(lines) / 2:
+    patterns = {"tokens": token_files.LINE, "tgif": tgif.LINE, "unnumbered": token_files.UNNUMBERED_LINE}
+    for kind, pattern in patterns.items():
+        matches = [match for line in lines if (match := pattern.match(line))]
+        sure = [match for match in matches if has_media_suffix(match["name"].partition("?")[0])]
+        if kind == "unnumbered" and not any(match["caption"] for match in sure):
+            continue  # a list of names
+        if matches and (len(sure) >= len(lines) / 2 or len(matches) > 0.8 * len(lines)):
             return kind
     return "table"
 
@@ -33,8 +38,8 @@ def read_file(path: Path, options: ReadOptions) -> Part:
     if has_media_suffix(path.name):
         raise ValueError(f"{path} is a picture or clip, not annotations. Name the file of captions, or its folder.")
     kind = file_kind(path, options.encoding)
-    if kind == "tokens" and not options.named_columns:
-        part = token_files.read_token_file(path, options)
+    if kind in ("tokens", "unnumbered") and not options.named_columns:
+        part = token_files.read_token_file(path, options, numbered=kind == "tokens")
     elif kind == "tgif" and not options.named_columns:
         part = tgif.read_tgif(path, options)
     elif kind not in ("json", "karpathy") or (found := _read_json(path, options)) is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dataset_scripts.items import Part, ReadOptions
 from dataset_scripts.media_search import ANNOTATION_FOLDER, visible_entries
-from dataset_scripts.names import has_media_suffix, some, split_named, split_within
+from dataset_scripts.names import has_media_suffix, some, split_named, split_within, without_media_suffix
 from dataset_scripts.readers import coco, credits
 from dataset_scripts.readers.columns import NoCaptionsError
 from dataset_scripts.readers.dataset_objects import read_saved
@@ -15,20 +15,9 @@ from dataset_scripts.readers.sidecars import caption_files, is_collection, read_
 from dataset_scripts.tables import binary_format
 from dataset_scripts.text_files import read_start
 
-_SUFFIXES = {
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".token",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".parquet",
-    ".xlsx",
-    ".xls",
-    ".ods",
-}
+_CANDIDATE = re.compile(
+    r".*\.(csv|tsv|tab|txt|token|jsonl?|ndjson|parquet|xlsx?|ods)|(captions|annotations)(\.dat)?", re.IGNORECASE
+)
 _NOT_CAPTIONS = re.compile(
     r"(readme|licen[cs]e|instances_|person_keypoints_|panoptic_|stuff_|dataset_infos?\.|gone\.tsv).*|.*lemma.*"
     r"|(expert|crowdflower)annotations\.txt",
@@ -70,7 +59,7 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
         if not parts:
             if sidecars := read_sidecars(folder, options):
                 return [sidecars]
-            raise ValueError(" ".join(map(str, list(refusals.values())[:3])) or _nothing_found(folder))
+            raise ValueError("\n".join([_nothing_found(folder), *map(str, list(refusals.values())[:3])]))
         _require_one_set(folder, list(parts))
         # The test split must not vanish because its columns were not understood.
         for path, refusal in refusals.items():
@@ -95,15 +84,18 @@ def _candidates(folder: Path) -> list[Path]:
         names = {entry.name for entry in entries}
         captioned = [entry.name for entry in entries if has_media_suffix(entry.name) or _may_be_frames(entry)]
         sidecars = {text for name in captioned for text in caption_files(name, names)}
+        sidecars |= {f"{without_media_suffix(name)}.json" for name in names if has_media_suffix(name)}
         for entry in entries:
             if entry.is_dir():
                 if depth < 2 and (ANNOTATION_FOLDER.fullmatch(entry.name) or split_named(entry.name)):
                     places.append((Path(entry.path), depth + 1))
-            elif entry.name not in sidecars and not has_media_suffix(entry.name):
-                path = Path(entry.path)
-                if path.suffix.lower() in _SUFFIXES and not _NOT_CAPTIONS.fullmatch(entry.name) and entry.is_file():
-                    paths.append(path)
+            elif entry.name not in sidecars and entry.is_file() and _may_be_annotations(entry.name):
+                paths.append(Path(entry.path))
     return paths
+
+
+def _may_be_annotations(name: str) -> bool:
+    return bool(_CANDIDATE.fullmatch(name)) and not _NOT_CAPTIONS.fullmatch(name)
 
 
 def _may_be_frames(entry: os.DirEntry[str]) -> bool:
@@ -134,7 +126,8 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
 def _has_columns(path: Path, options: ReadOptions) -> bool:
     """Notes and split lists are text files too."""
     lines = [line for line in read_start(path, options.encoding).split("\n") if line.strip()][:50]
-    return len(lines) > 1 and sum(bool(re.search(r"[\t,;|]", line)) for line in lines) > len(lines) / 2
+    in_columns = sum(bool(re.search(r"[\t,;|]", line)) for line in lines) > len(lines) / 2
+    return in_columns or file_kind(path, options.encoding) != "table"
 
 
 def _names_media(part: Part) -> bool:
@@ -164,7 +157,7 @@ def _require_one_set(folder: Path, paths: list[Path]) -> None:
 
 def _nothing_found(folder: Path) -> str:
     return (
-        f"{folder} holds no annotations. It needs a table of file names and captions (CSV, XLSX, JSON, JSON Lines or "
-        "Parquet), a Flickr, COCO or TGIF file, or a .txt beside each picture. If they are elsewhere, name that file, "
-        "and this folder with --media."
+        f"{folder} holds no annotations that can be read. It needs a table of file names and captions (CSV, XLSX, "
+        "JSON, JSON Lines or Parquet), a Flickr, COCO or TGIF file, or a .txt beside each picture. If they are "
+        "elsewhere, name that file, and this folder with --media."
     )

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from dataset_scripts.items import Part
-from dataset_scripts.names import base_name, some, split_within, without_media_suffix
-from dataset_scripts.text_files import read_text
+from dataset_scripts.names import FILE_COLUMN, ID_COLUMN, base_name, plain, some, split_within, without_media_suffix
+from dataset_scripts.text_files import read_start, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,9 @@ def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -
     for path, split in _lists(annotation_file):
         if base_name(without_media_suffix(path.stem)) in by_base:
             continue  # the caption of train.jpg, not a list
-        names = [_key(line.strip()) for line in read_text(path, encoding).split("\n") if line.strip()]
+        if not any(base_name(name) in by_base for name in _names(read_start(path, encoding))) and path.suffix != ".txt":
+            continue
+        names = _names(read_text(path, encoding))
         matches = [[name] if name in exact else _by_base_name(name, by_base) for name in names]
         if not any(matches):
             continue
@@ -46,14 +48,20 @@ def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -
     ]
 
 
+def _names(text: str) -> list[str]:
+    names = [_key(name) for line in text.split("\n") if (name := line.strip().strip('"'))]
+    has_header = names and (FILE_COLUMN.fullmatch(plain(names[0])) or ID_COLUMN.fullmatch(plain(names[0])))
+    return names[1:] if has_header else names
+
+
 def _counts(*groups: list[str]) -> list[str]:
     return [f"{len(group):,}" for group in groups]
 
 
 def _by_base_name(name: str, by_base: dict[str, list[str]]) -> list[str]:
     """A list may leave out the folders that the annotations give, or add some."""
-    keys = [key for key in by_base.get(base_name(name), ()) if "/" not in key or "/" not in name]
-    return keys if len(keys) == 1 else []
+    keys = by_base.get(base_name(name), [])
+    return keys if len(keys) == 1 and not ("/" in keys[0] and "/" in name) else []
 
 
 def _key(name: str) -> str:
@@ -62,6 +70,8 @@ def _key(name: str) -> str:
 
 def _lists(annotation_file: Path) -> list[tuple[Path, str]]:
     folder = annotation_file.parent
-    paths = sorted([*folder.glob("*.txt"), *folder.glob("splits/*.txt")])
+    paths = sorted(
+        path for pattern in ("*.txt", "*.csv", "splits/*.txt", "splits/*.csv") for path in folder.glob(pattern)
+    )
     visible = [path for path in paths if path != annotation_file and not path.name.startswith(".")]
     return [(path, split) for path in visible if (split := split_within(path.stem)) and path.is_file()]

@@ -11,12 +11,16 @@ from dataset_scripts.readers import credits
 from dataset_scripts.readers.token_files import read_named_lines
 
 FORMAT = "TGIF table"
-LINE = re.compile(r" *(?P<name>https?://\S+?\.gif(?:\?\S*)?)(?:\s+(?P<caption>[^\t]*))?\s*$", re.IGNORECASE)
+_OTHER_PLACES = ("*.gif", "images/*.gif", "videos/*.gif")
+LINE = re.compile(
+    r" *+(?P<name>https?://[^\s?]++(?<=\.gif)(?:\?\S*+)?)(?:\s++(?P<caption>[^\t]*+))?\s*+$", re.IGNORECASE
+)
 
 
 def read_tgif(path: Path, options: ReadOptions) -> Part:
     captions = read_named_lines(path, options, LINE, "a link to a GIF, a tab and a caption")
-    folder = "" if options.media else "gifs/"
+    lie_nearby = not (path.parent / "gifs").is_dir() and any(any(path.parent.glob(place)) for place in _OTHER_PLACES)
+    folder = "" if options.media or lie_nearby else "gifs/"
     items = [Item(link, folder + name, captions[link]) for link, name in _gif_names(list(captions)).items()]
     is_tgif = "tgif" in path.name.lower() or all(".media.tumblr.com/" in link for link in captions)
     return Part(str(path), FORMAT, path.parent, items, credit=credits.TGIF if is_tgif else Credit())

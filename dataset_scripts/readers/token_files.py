@@ -8,11 +8,13 @@ from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
 from dataset_scripts.text_files import read_text
 
 # The name is one word, or ends in an extension: a table's row whose caption holds "#1" is neither.
-LINE = re.compile(r"[ \t]*(?P<name>[^\s,;|#]{1,300}|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)")
+LINE = re.compile(r"[ \t]*+(?P<name>[^\s,;|#]{1,300}|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)")
+UNNUMBERED_LINE = re.compile(r" *+(?P<name>[^\s,;|#]{1,300}\.\w{3,4})(?: ++(?P<caption>[^\t,;|][^\t]*+)?)?$")
 
 
-def read_token_file(path: Path, options: ReadOptions) -> Part:
-    captions = read_named_lines(path, options, LINE, "name.jpg#0, a tab and a caption")
+def read_token_file(path: Path, options: ReadOptions, *, numbered: bool) -> Part:
+    pattern, form = (LINE, "name.jpg#0, a tab") if numbered else (UNNUMBERED_LINE, "name.jpg, a space")
+    captions = read_named_lines(path, options, pattern, f"{form} and a caption")
     return Part(str(path), "token file", path.parent, [Item(name, name, texts) for name, texts in captions.items()])
 
 

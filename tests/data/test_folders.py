@@ -28,6 +28,10 @@ def test_a_token_file_saved_by_a_spreadsheet(write, captions_of):
     assert captions_of(path) == {"train": {"a.jpg": ['a "stop" sign', "red, white"]}}
 
 
+def test_a_table_whose_caption_looks_like_a_token(write, captions_of):
+    assert captions_of(write("t.txt", "text\timage\nC#1 key\ta.jpg\n")) == {"train": {"a.jpg": ["C#1 key"]}}
+
+
 def test_a_broken_token_line_is_named(write):
     with pytest.raises(ValueError, match=r"t\.txt, line 2: expected name\.jpg#0"):
         read_annotations(write("t.txt", "a.jpg#0\tx\nb.jpg\ty\nc.jpg#0\tz\n"))
@@ -148,6 +152,13 @@ def test_a_table_for_each_split(tmp_path, write, pictures):
         load_captions(tmp_path)
 
 
+def test_split_lists_as_one_column_tables(tmp_path, write, captions_of):
+    write("captions.csv", "image,caption\na.jpg,x\nb.jpg,y")
+    write("train.csv", "image\na.jpg")
+    write("test.csv", 'image\n"b.jpg"')
+    assert captions_of(tmp_path) == {"train": {"a.jpg": ["x"]}, "test": {"b.jpg": ["y"]}}
+
+
 def test_other_files_in_a_folder_are_passed_over(tmp_path, write, captions_of):
     write("t.csv", "image,caption\na.jpg,x\n")
     write("settings.json", {"rate": 3, "owner": "shop"})
@@ -163,6 +174,7 @@ def test_other_files_in_a_folder_are_passed_over(tmp_path, write, captions_of):
 def test_a_text_file_beside_each_picture(tmp_path, write, pictures, captions_of):
     pictures("train/a.jpg", "train/b.png", "train/c.jpg", "test/clip/1.jpg", "test/clip/2.jpg")
     write("train/a.txt", "one, two\r\n\r\nthree, four".encode("utf-16"))
+    write("train/a.json", {"url": "http://127.0.0.1/a.jpg", "caption": "from the crawler"})
     write("train/b.png.txt", "café")
     write("test/clip.txt", "it moves")
     train = {"train/a.jpg": ["one, two", "three, four"], "train/b.png": ["café"], "train/c.jpg": []}

@@ -124,8 +124,12 @@ def test_caption_length_limit(write, captions_of, form, length):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("[" * 1_000_000, "limit of 100 levels"), ("image,caption" + ",x" * 1000 + "\na.jpg,b", "limit of 1,000")],
-    ids=["depth", "columns"],
+    [
+        ("http://127.0.0.1/a.gif\tx\nhttp://127.0.0.1/b.gif" + " " * 1_000_000 + "x\ty", "line 2: expected"),
+        ("[" * 1_000_000, "limit of 100 levels"),
+        ("image,caption" + ",x" * 1000 + "\na.jpg,b", "limit of 1,000"),
+    ],
+    ids=["spaces", "depth", "columns"],
 )
 def test_other_limits(write, text, message):
     with pytest.raises(ValueError, match=message):

@@ -56,6 +56,12 @@ def test_the_layout_of_the_release(tmp_path, write):
         }
 
 
+@pytest.mark.parametrize("place", ["a.gif", "images/a.gif", "gifs/a.gif"])
+def test_gifs_that_are_already_there(write, place):
+    gif = write(place, GIF)
+    assert load_tgif(write("t.tsv", "http://127.0.0.1/x/a.gif\ta dog\n"))["train"][0]["file"] == str(gif)
+
+
 def test_shared_and_unsafe_names_get_files_of_their_own(tmp_path, write):
     links = [f"http://127.0.0.1/{path}.gif" for path in ("x/a", "y/A", "..\\..\\up", ".hidden", "n" * 300)]
     files = load_tgif(write("t.tsv", "".join(f"{link}\tx\n" for link in links)))["train"]["file"]
