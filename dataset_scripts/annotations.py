@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.items import Annotations, Credit, Item, Part, ReadOptions, checked_text
-from dataset_scripts.media_search import AmbiguousMediaError, MediaSearch
+from dataset_scripts.items import Annotations, Credit, Item, Part, ReadOptions
+from dataset_scripts.media_search import AmbiguousMediaError, MediaSearch, readable_name, storable_path
 from dataset_scripts.names import SPLITS, split_named, without_media_suffix
 from dataset_scripts.readers.dataset_objects import read_datasets
 from dataset_scripts.readers.files import read_file
@@ -83,7 +83,7 @@ def _absolute(path: Any) -> Path:
 
 
 def _own_name(source: Any) -> str:
-    return _absolute(source).name if isinstance(source, str | os.PathLike) else ""
+    return readable_name(_absolute(source).name) if isinstance(source, str | os.PathLike) else ""
 
 
 def _read_parts(source: Any, options: ReadOptions) -> tuple[list[Part], Path | None]:
@@ -110,7 +110,7 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
         try:
             item.file = search.find(item.file, item.split)
             if strict:
-                checked_text(item.file)
+                item.file = storable_path(item.file)
         except AmbiguousMediaError as error:
             if strict:
                 raise ValueError(f"{part.source}: {error}") from None

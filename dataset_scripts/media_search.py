@@ -4,13 +4,19 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+import xxhash
+
+from dataset_scripts.cache_location import cache_root
 from dataset_scripts.names import has_media_suffix, split_within, without_media_suffix
 
-ANNOTATION_FOLDER = re.compile(r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets", re.IGNORECASE)
+ANNOTATION_FOLDER = re.compile(
+    r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets|karpathy", re.IGNORECASE
+)
 _MEDIA_FOLDER = re.compile(
     r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)"
     r"|flicke?r.*|(train|val|test)[a-z]*\d*"
@@ -100,7 +106,7 @@ class MediaSearch:
         """Indexes each entry as `name`, as `parent/name` and, if it is at the top, as `/name`."""
         prefixes = ["", *(f"{parent}/" for parent in parents[-1:]), *(["/"] if depth == 0 else [])]
         for entry in visible_entries(folder, self._seen):
-            name, is_folder = _folded(entry.name), entry.is_dir()
+            name, is_folder = _folded(readable_name(entry.name)), entry.is_dir()
             if is_folder or has_media_suffix(name):
                 place = _Place(entry.path, parents, depth)
                 for prefix in prefixes:
@@ -128,6 +134,27 @@ def visible_entries(folder: str, seen: set[str]) -> list[os.DirEntry[str]]:
     except PermissionError:
         return []
     return sorted(visible, key=lambda entry: entry.name)
+
+
+def readable_name(name: str) -> str:
+    """A name from the file system, whose bytes Python leaves undecoded if they do not fit the locale."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def storable_path(path: str) -> str:
+    """Arrow cannot hold a path with undecoded bytes, so such a file is reached by a link in the cache."""
+    if path.isascii() or readable_name(path) == path:
+        return path
+    suffix = Path(path).suffix if has_media_suffix(path) else ""
+    link = (
+        cache_root().absolute()
+        / "links"
+        / (xxhash.xxh3_128_hexdigest(path.encode("utf-8", "surrogateescape")) + suffix)
+    )
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(path)
+    return str(link)
 
 
 def _folded(name: str) -> str:

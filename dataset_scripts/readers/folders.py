@@ -49,6 +49,8 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
         or of_kind("karpathy")
         or coco.official_files(paths, None)
         or of_kind("tokens")
+        # The release also holds a model's outputs, in the same format.
+        or [path for path in of_kind("tgif") if path.name.startswith("tgif-v")]
         or of_kind("tgif")
     )
     if chosen:

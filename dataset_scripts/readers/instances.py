@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def _require_labels(items: list[Item], paths: list[Path]) -> None:
 
 
 def _stem(name: str) -> str:
-    return without_media_suffix(base_name(name))
+    return unicodedata.normalize("NFC", without_media_suffix(base_name(name)))
 
 
 def _read(path: Path) -> tuple[list[str], dict[str, tuple[str, list[str]]]]:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
-from dataset_scripts.media_search import visible_entries
+from dataset_scripts.media_search import readable_name, visible_entries
 from dataset_scripts.names import has_media_suffix, split_named, without_media_suffix
 from dataset_scripts.text_files import read_text
 
@@ -29,7 +29,7 @@ def read_sidecars(folder: Path, options: ReadOptions) -> Part | None:
     for media, texts in pairs:
         relative = media.relative_to(folder)
         split = next(filter(None, map(split_named, relative.parts[:-1])), None)
-        item = Item(relative.as_posix(), str(media), [], split)
+        item = Item(readable_name(relative.as_posix()), str(media), [], split)
         for text in texts:
             if owners.setdefault(text, media) != media:
                 raise ValueError(f"{text} matches 2 files: {owners[text]}, {media}. Rename or remove one.")

@@ -1,6 +1,7 @@
 """Text files that list the members of a split, one to a line, beside the annotations or in `splits/`."""
 
 import logging
+import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,8 @@ def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -
             continue
         names = _names(read_text(path, encoding))
         matches = [[name] if name in exact else _by_base_name(name, by_base) for name in names]
+        if not names:
+            logger.warning("%s is empty, so it puts no item in the %s split.", path, split)
         if not any(matches):
             continue
         for keys in matches:
@@ -65,7 +68,7 @@ def _by_base_name(name: str, by_base: dict[str, list[str]]) -> list[str]:
 
 
 def _key(name: str) -> str:
-    return without_media_suffix(name.replace("\\", "/").removeprefix("./"))
+    return unicodedata.normalize("NFC", without_media_suffix(name.replace("\\", "/").removeprefix("./")))
 
 
 def _lists(annotation_file: Path) -> list[tuple[Path, str]]:

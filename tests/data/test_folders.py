@@ -87,6 +87,17 @@ def test_media_is_found_and_the_id_stays_as_written(tmp_path, write, pictures, w
         assert load_captions(source)["train"].to_list() == [{"id": written, "file": expected[0], "captions": ["a dog"]}]
 
 
+def test_accented_files_are_found_under_an_ascii_locale(write, pictures, picture_bytes, python):
+    pictures("été/café.jpg")
+    code = (
+        "import sys; from dataset_scripts import load_captions; row = load_captions(sys.argv[1])['train'][0];"
+        "print(ascii(row['id']), open(row['file'], 'rb').read().hex())"
+    )
+    table = write("t.csv", "image,caption\nété/café.jpg,x\n")
+    printed = python(code, table, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert printed.split() == [ascii("été/café.jpg"), picture_bytes("été/café.jpg").hex()]
+
+
 def test_media_option_and_relative_paths(tmp_path, write, pictures, monkeypatch):
     expected = pictures("elsewhere/a.jpg", "elsewhere/deep/b.jpg", "elsewhere/c.jpg")
     pictures("notes/a.jpg")
@@ -153,10 +164,16 @@ def test_a_table_for_each_split(tmp_path, write, pictures):
 
 
 def test_split_lists_as_one_column_tables(tmp_path, write, captions_of):
-    write("captions.csv", "image,caption\na.jpg,x\nb.jpg,y")
-    write("train.csv", "image\na.jpg")
+    write("captions.csv", "image,caption\né.jpg,x\nb.jpg,y")
+    write("train.csv", unicodedata.normalize("NFD", "image\né.jpg"))
     write("test.csv", 'image\n"b.jpg"')
-    assert captions_of(tmp_path) == {"train": {"a.jpg": ["x"]}, "test": {"b.jpg": ["y"]}}
+    assert captions_of(tmp_path) == {"train": {"é.jpg": ["x"]}, "test": {"b.jpg": ["y"]}}
+
+
+def test_an_empty_split_list_is_reported(write, captions_of, caplog):
+    write("test.txt", "")
+    assert captions_of(write("t.csv", "image,caption\na.jpg,x")) == {"train": {"a.jpg": ["x"]}}
+    assert "test.txt is empty" in caplog.text
 
 
 def test_other_files_in_a_folder_are_passed_over(tmp_path, write, captions_of):

@@ -46,6 +46,7 @@ def test_real_rows(real_data):
 def test_the_layout_of_the_release(tmp_path, write):
     a, b, c = (f"http://127.0.0.1/{name}.gif" for name in "abc")
     write("data/tgif-v1.0.tsv", f"{b}\tone\n{a}\tonly\n{b}\ttwo\n{b}\tthree\n{c}\tin no list\n")
+    write("data/results-lstm-cnn-finetune-cvpr16.tsv", f"{b}\ta model's output\n")
     write("data/splits/train.txt", a)
     write("data/splits/test.txt", b)
     gifs = tmp_path / "data" / "gifs"
