@@ -7,7 +7,7 @@ from typing import Any
 
 from caption_cli.data_arguments import add_data_arguments, data_options
 from caption_cli.model_arguments import add_model_arguments, generation_options, load_pipeline
-from caption_cli.predictions import write_predictions
+from caption_cli.predictions import check_predictions_path, write_predictions
 from caption_cli.score_report import add_scoring_arguments, check_output_file, check_scoring_arguments, report_scores
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--write-predictions", type=Path, metavar="FILE", help="write .json for the COCO server, or .jsonl"
     )
+    parser.add_argument("--tag-file", metavar="FILE", help="a parser's supertags, for MLAIC's tag accuracy")
     add_model_arguments(parser)
     add_scoring_arguments(parser)
 
@@ -30,8 +31,7 @@ def run(args: argparse.Namespace) -> int:
     check_scoring_arguments(args)
     if args.write_predictions:
         check_output_file(args.write_predictions, args.overwrite)
-        if args.write_predictions.suffix.lower() not in (".json", ".jsonl"):
-            raise ValueError(f"Cannot write {args.write_predictions}: end its name in .json or .jsonl.")
+        check_predictions_path(args.write_predictions)
 
     from accelerate import PartialState
 
@@ -47,15 +47,18 @@ def run(args: argparse.Namespace) -> int:
     pipe = load_pipeline(args)
     decoding = describe_decoding(set_decoding(pipe.model, generation_options(args)))
     data = load_captions(args.data, **data_options(args))
-    split, rows, training = _choose_split(data, args, record_of(pipe.model).get("run", {}).get("held_out", []))
+    training_run = record_of(pipe.model).get("run", {})
+    split, rows, training = _choose_split(data, args, training_run.get("held_out", []))
     usable, skipped = require_usable(type(data)({split: rows}), args.skip_unusable)
     rows, scorable = usable[split], any(usable[split]["captions"][:])
     if scorable:
         rows = with_captions(rows, split)
     elif not args.write_predictions:
         raise ValueError(f"The {split} split has no captions to score against. Add --write-predictions FILE.")
-    if scorable and getattr(pipe.model.config, "tag_names", None):
-        rows, _ = add_supertags(rows)
+    # A parser spells its tags differently from the bundled tagger, so a model is measured against its own source.
+    from_parser = training_run.get("settings", {}).get("tag_file")
+    if scorable and getattr(pipe.model.config, "tag_names", None) and (args.tag_file or not from_parser):
+        rows, _ = add_supertags(rows, args.tag_file)
 
     adapter = CaptionerAdapter(pipe.model, pipe.processor)
     found = validate(adapter, validation_loader(adapter.encode(rows), args.batch_size))

@@ -11,6 +11,8 @@ _MODULES = {
     "CocoKarpathyBuilder": "builders",
     "TgifBuilder": "builders",
     "keep_captions": "selection",
+    "add_objects": "objects",
+    "add_supertags": "supertags",
 }
 __all__ = list(_MODULES)
 

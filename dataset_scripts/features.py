@@ -1,6 +1,7 @@
 """Computes a frozen backbone's features once, and keeps them."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,15 +34,17 @@ class CachedFeatures:
         return torch.from_numpy(self.store.read([self.digests[row] for row in rows]))
 
 
+def feature_store(model: Captioner, processor: CaptioningProcessor) -> FeatureStore:
+    channels, side = model.config.feature_size, model.encoder.grid_size
+    layout = ((side * side, channels), np.float16) if side else ((channels,), np.float32)
+    return FeatureStore(cache_root() / "features" / _cache_key(model, processor), *layout)
+
+
 def cached_features(
     files: Sequence[str], model: Captioner, processor: CaptioningProcessor, processes: PartialState | None = None
 ) -> CachedFeatures:
     """The features of `files`, computing those that the cache lacks. All of `processes` must call this together."""
-    config = model.config
-    side = getattr(config, "grid_size", None)
-    layout = ((side * side, config.feature_size), np.float16) if side else ((config.feature_size,), np.float32)
-    store = FeatureStore(cache_root() / "features" / _cache_key(model, processor), *layout)
-    digests = file_digests(files)
+    store, digests = feature_store(model, processor), file_digests(files)
     missing = list({digest: file for digest, file in zip(digests, files, strict=True) if digest not in store}.items())
     # A run that is killed and started again forms the same batches, and so gets the same bits.
     batches = [dict(missing[start : start + _BATCH_SIZE]) for start in range(0, len(missing), _BATCH_SIZE)]
@@ -69,8 +72,8 @@ def _compute(
     processor: CaptioningProcessor,
     quiet: bool = False,
 ) -> None:
-    total = sum(map(len, batches))
-    with tqdm(total=total, desc="Features", unit="file", disable=quiet or not total, mininterval=1) as progress:
+    total, interval = sum(map(len, batches)), 1 if sys.stderr.isatty() else 30
+    with tqdm(total=total, desc="Features", unit="file", disable=quiet or not total, mininterval=interval) as progress:
         for batch, pixels in zip(batches, _read_ahead(batches, processor), strict=True):
             features = model.encode(**{name: tensor.to(model.device) for name, tensor in pixels.items()})
             store.append(list(batch), features.float().cpu().numpy())

@@ -1,4 +1,7 @@
 import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,3 +110,82 @@ def tiny_model_folder(make_model, shapes, tmp_path_factory):
     trainer.train()
     trainer.save_model()
     return folder
+
+
+@pytest.fixture(scope="session")
+def random_features():
+    import torch
+
+    def make(model, count, seed=0):
+        cells = [model.config.grid_size**2] if hasattr(model.config, "grid_size") else []
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randn(count, *cells, model.config.feature_size, generator=generator).to(model.dtype)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def enumerate_captions():
+    """Every caption of up to `steps` tokens for one input, with its log-probability and tags, by walking the tree."""
+    import torch
+
+    def walk(model, state, steps, words=(), tags=(), log_prob=0.0):
+        config = model.config
+        if len(words) == steps or config.eos_token_id in words:
+            return [(words, tags, log_prob)]
+        last_word = torch.tensor([words[-1] if words else config.bos_token_id])
+        logits, tag_logits, state = model.step(state, last_word, torch.tensor(tags[-1:]) if tags else None)
+        log_probs = logits.log_softmax(-1)[0]
+        tags += () if tag_logits is None else (int(tag_logits.argmax()),)
+        spoken = [token for token in range(config.vocab_size) if token not in config.unspoken_token_ids]
+        return [
+            found for t in spoken for found in walk(model, state, steps, (*words, t), tags, log_prob + log_probs[t])
+        ]
+
+    return lambda model, feature, steps: walk(model, model.start(feature[None]), steps)
+
+
+@pytest.fixture
+def captioner(capsys):
+    """Runs the command in this process, and gives its exit status, stdout and stderr."""
+    from types import SimpleNamespace
+
+    from caption_cli.main import main
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs Python in a new process."""
+
+    def run(*words, processes=1, cwd=None, **environment):
+        launcher = []
+        if processes > 1:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                port = probe.getsockname()[1]
+            launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", processes]
+            launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment = os.environ | {
+            "PYTHONPATH": str(ROOT),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": loopback,
+            **environment,
+        }
+        command = [sys.executable, *map(str, [*launcher, *words])]
+        return subprocess.run(
+            command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600, check=False
+        )
+
+    return run

@@ -1,0 +1,123 @@
+import json
+import re
+import shutil
+
+import pytest
+
+from modeling_captioning import pipeline
+from trainers import CaptionTrainer, CaptionTrainingArguments
+
+# Runs where none of our packages, and no `av`, can be imported.
+ELSEWHERE = """
+import json, sys
+sys.modules.update(dict.fromkeys(
+    ["modeling_captioning", "trainers", "dataset_scripts", "model_cards", "caption_metrics", "caption_cli", "av"]
+))
+import transformers
+{snippet}
+files, found = json.loads(sys.argv[1]), {{}}
+trusted = {{"trust_remote_code": True}}
+for source in sys.argv[2:]:
+    own = transformers.pipeline("image-captioning", model=source, **trusted)
+    stock = transformers.pipeline("image-text-to-text", model=source, **trusted)
+    model = transformers.AutoModel.from_pretrained(source, **trusted)
+    processor = transformers.AutoProcessor.from_pretrained(source, **trusted)
+    model.save_pretrained("saved-again")
+    again = transformers.pipeline("image-captioning", model="saved-again", **trusted)
+    found[source] = [
+        [result[0]["generated_text"] for result in own(files)],
+        [stock(file, text="")[0]["generated_text"] for file in files],
+        processor.batch_decode(model.generate(**processor(images=files))),
+        [result[0]["generated_text"] for result in again(files)],
+    ]
+print(json.dumps(found))
+"""
+
+
+def captions(model, files, **options):
+    return [result[0]["generated_text"] for result in pipeline(model, **options)(files)]
+
+
+def model_files(folder):
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
+def test_pushed_and_moved_models_caption_alike_without_the_package(
+    hub, captioner, python, tiny_model_folder, make_model, shapes, tmp_path
+):
+    files, mlaic = shapes["test"]["file"][:], make_model("mlaic", shapes["train"]["captions"])
+    assert captioner("push", "--model", tiny_model_folder, "--hub-model-id", "user/lstm").status == 0
+    mlaic.push_to_hub("user/mlaic")
+    shutil.copytree(tiny_model_folder, tmp_path / "moved")
+    shutil.copy(files[0], tmp_path / "photo.jpg")
+    snippet = re.search(r"```python\n(.*?)```", hub.files("user/lstm")["README.md"].decode(), re.DOTALL)[1]
+    assert 'model="user/lstm"' in snippet
+
+    result = python(
+        "-c", ELSEWHERE.format(snippet=snippet), json.dumps(files), "user/lstm", "user/mlaic", "moved", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    printed, found = result.stdout.splitlines()
+    lstm = captions(tiny_model_folder, files)
+    assert printed == lstm[0] and len(set(lstm)) > 1
+    assert json.loads(found) == {
+        "user/lstm": [lstm] * 4,
+        "user/mlaic": [captions(mlaic, files)] * 4,
+        "moved": [lstm] * 4,
+    }
+
+
+@pytest.mark.parametrize("pusher", ["model", "pipeline", "trainer", "command"])
+def test_the_model_folder_and_nothing_else_goes_to_a_private_branch(
+    hub, captioner, tiny_model_folder, shapes, tmp_path, pusher
+):
+    folder = shutil.copytree(tiny_model_folder, tmp_path / "model")
+    for name in ("secret.py", "holiday.jpg", "checkpoint-5/optimizer.pt", "xe/config.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("private")
+    if pusher == "command":
+        captioner("push", "--model", folder, "--hub-model-id", "user/mine", "--private", "--revision", "trial")
+    elif pusher == "trainer":
+        args = CaptionTrainingArguments(
+            str(folder), hub_model_id="user/mine", hub_private_repo=True, hub_revision="trial"
+        )
+        CaptionTrainer(folder, args).push_to_hub()
+    else:
+        loaded = pipeline(folder)
+        (loaded if pusher == "pipeline" else loaded.model).push_to_hub("user/mine", private=True, revision="trial")
+    assert hub.repos["user/mine"]["private"] and hub.files("user/mine") == {}
+    assert hub.files("user/mine", "trial").keys() == model_files(tiny_model_folder)
+    files = shapes["test"]["file"][:]
+    assert captions("user/mine", files, revision="trial") == captions(folder, files)
+
+
+def test_a_trainer_pushes_when_it_ends(hub, tiny_model_folder, shapes, tmp_path):
+    args = CaptionTrainingArguments(str(tmp_path / "further"), max_steps=2, save_steps=1, push_to_hub=True)
+    CaptionTrainer(tiny_model_folder, args, train_dataset=shapes["train"], eval_dataset=shapes["validation"]).train()
+    assert hub.files("user/further").keys() == model_files(tiny_model_folder)
+    assert len(json.loads(hub.files("user/further")["training_record.json"])["stages"]) == 2
+
+
+@pytest.fixture
+def train_and_push(captioner, tiny_model_folder, shapes_folder, tmp_path):
+    flags = ["--data", shapes_folder, "--init", tiny_model_folder, "--output-dir", tmp_path / "model", "--max-steps", 1]
+    return lambda *more: captioner("train", *flags, "--push_to_hub", "--hub_model_id", "user/trained", *more)
+
+
+def test_a_missing_or_wrong_token_is_found_before_training(hub, train_and_push, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN")
+    missing, wrong = train_and_push(), train_and_push("--hub-token", "hf_wrong")
+    assert (missing.status, wrong.status) == (2, 2)
+    assert "hf auth login" in missing.err and "your token" in wrong.err
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_failed_push_loses_nothing(hub, train_and_push, tmp_path):
+    hub.refuses_commits = True
+    failed = train_and_push("--hub-token", "hf_stand_in")
+    assert failed.status == 2 and "captioner push --model" in failed.err
+    hub.refuses_commits = False
+    again = train_and_push()
+    assert again.status == 0 and "GPC step" not in again.err
+    assert hub.files("user/trained")["model.safetensors"] == (tmp_path / "model/model.safetensors").read_bytes()
+    assert not any(b"hf_stand_in" in content for content in hub.files("user/trained").values())

@@ -1,0 +1,31 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+from caption_cli.main import PACKAGES
+
+ROOT = Path(__file__).parent.parent
+
+
+def imported_packages(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_imports_point_down_the_list_of_packages(package):
+    forbidden = set(PACKAGES if package == "modeling_captioning" else PACKAGES[: PACKAGES.index(package)])
+    files = list((ROOT / package).rglob("*.py"))
+    assert files
+    assert {file.name: found for file in files if (found := forbidden & set(imported_packages(file)))} == {}
+
+
+def test_all_model_code_travels_with_a_saved_model():
+    from modeling_captioning.portable_code import code_files
+
+    present = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py")}
+    assert present - {file.name for file in code_files()} == {"__init__.py", "loading.py"}
