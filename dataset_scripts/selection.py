@@ -54,7 +54,8 @@ def with_column(dataset: Dataset, name: str, values: list, feature: object = Non
     """The data set with one column added or replaced."""
     feature = feature or dataset.features.get(name)
     others = dataset.remove_columns(name) if name in dataset.column_names else dataset
-    return others.flatten_indices(keep_in_memory=True).add_column(name, values, feature=feature)
+    # A plain copy of the rows: `add_column` would write a selection of rows to the cache first.
+    return Dataset(others.with_format("arrow")[:], others.info, others.split).add_column(name, values, feature=feature)
 
 
 def _lot(seed: int, name: str) -> bytes:

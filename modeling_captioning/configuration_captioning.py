@@ -34,6 +34,8 @@ class CaptionerConfig(PreTrainedConfig):
         feature_size: Channels of the backbone's output.
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
         train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
+        shared_embedding: The output layer's weights also embed the words. By default, the LSTM captioner's do
+            if `embedding_size` equals `hidden_size`.
         feature_dropout: Dropout on the backbone's features.
         embedding_dropout: Dropout on word embeddings.
         dropout: Dropout before the output layer.
@@ -55,6 +57,7 @@ class CaptionerConfig(PreTrainedConfig):
     unk_token_id: int = 3
     embedding_size: int = 512
     hidden_size: int = 512
+    shared_embedding: bool | None = None
     feature_dropout: float | int = 0.5
     embedding_dropout: float | int = 0.2
     dropout: float | int = 0.5
@@ -66,6 +69,8 @@ class CaptionerConfig(PreTrainedConfig):
                 f"up to {FORMAT_VERSION}. Upgrade captioner, or load the model with trust_remote_code=True."
             )
         self._refuse_unknown_keys(kwargs)
+        if self.shared_embedding is None:
+            self.shared_embedding = self.embedding_size == self.hidden_size
         self._refuse_impossible_values()
         if not isinstance(self.vision_config, PreTrainedConfig):
             self.vision_config = _backbone_config(**(self.vision_config or {"model_type": "resnet"}))
@@ -83,6 +88,8 @@ class CaptionerConfig(PreTrainedConfig):
                 raise ValueError(f"{type(self).__name__} has no setting {key!r}.{hint}")
 
     def _refuse_impossible_values(self) -> None:
+        if self.shared_embedding and self.embedding_size != self.hidden_size:
+            raise ValueError("shared_embedding needs embedding_size to equal hidden_size. Change one, or set it False.")
         for name, value in vars(self).items():
             if name.endswith("dropout") and not 0 <= value < 1:
                 raise ValueError(f"{name} is {value}, but it is a probability: use at least 0 and less than 1.")
@@ -129,6 +136,7 @@ class MlaicConfig(CaptionerConfig):
 
     model_type = "mlaic"
 
+    shared_embedding: bool | None = False
     attention_lstm_size: int = 1000
     attention_size: int = 512
     tag_embedding_size: int = 100

@@ -9,6 +9,9 @@ from transformers import PreTrainedConfig
 
 from .linear_layers import LoopLinear
 
+# What a step gives its output layers: tensors with a row per caption, the hidden state first.
+Readout = tuple[Tensor, ...]
+
 
 @dataclass(frozen=True)
 class DecoderState:

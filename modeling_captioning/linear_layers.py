@@ -36,6 +36,8 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not suits_onednn(weight):
         return functional.linear(inputs, weight, bias)
+    if inputs.ndim == 2:
+        return _Linear.apply(inputs, weight, bias)
     return _Linear.apply(inputs.flatten(0, -2), weight, bias).unflatten(0, inputs.shape[:-1])
 
 
@@ -81,6 +83,13 @@ class LoopLinear:
         if self._ticket is None:
             self._ticket = _AfterTheLoop.apply(self.weight, self._steps)
         return _LoopStep.apply(inputs, self._ticket, self.bias, self.weight.detach(), self._packed, self._steps)
+
+
+class StepLinear(LoopLinear):
+    """A layer that decoding applies at each step, and teacher forcing, which needs gradients, once for all steps."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias) if torch.is_grad_enabled() else super().__call__(inputs)
 
 
 class _LoopStep(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """What the captioners share: features, teacher forcing, replay and generation."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,20 +14,21 @@ from transformers.utils import ModelOutput
 
 from .backbones import build_backbone, load_backbone, portable_name
 from .configuration_captioning import CaptionerConfig
-from .decoder_state import Decoded, DecoderState, Step
+from .decoder_state import Decoded, DecoderState, Readout, Step
 from .decoding import decode
 from .generation import resolve_options, run_decoder
-from .linear_layers import LoopLinear, linear
+from .linear_layers import LoopLinear, StepLinear
 from .losses import target_log_probs
 from .model_folder import FolderModel
-from .processing_captioning import IGNORED, CaptioningProcessor
-from .recurrence import Dropout, ReadingOrder, at_least_float32
+from .processing_captioning import CaptioningProcessor
+from .recurrence import Dropout, at_least_float32
+from .teacher_forcing import is_present, read_captions, unroll_stepwise
 from .vision import Standardizer, VisionEncoder, probe_backbone
 
 # Gives a probability of exactly zero, and unlike -inf can be multiplied by it. It fits float16.
 _NEVER = -1e4
-
-Readout = tuple[Tensor, ...]
+# An output layer's weights are far smaller than suits an LSTM's input.
+_SHARED_EMBEDDING_SCALE = 10.0
 
 
 @dataclass
@@ -52,7 +53,7 @@ class GeneratedCaptions(ModelOutput):
 
 
 class Captioner(FolderModel, GenerationMixin):
-    """A backbone and a recurrent decoder. A subclass defines `start`, `advance` and its heads."""
+    """A backbone and a recurrent decoder. A subclass defines `start`, `feed` and `advance`."""
 
     config: CaptionerConfig
     main_input_name = "pixel_values"
@@ -64,7 +65,8 @@ class Captioner(FolderModel, GenerationMixin):
         backbone = build_backbone(config.vision_config, with_pooler=config.pooling == "pooler")
         self.encoder = VisionEncoder(backbone, config.pooling, getattr(config, "grid_size", None))
         self.standardizer = Standardizer(config.feature_size)
-        self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
+        if not config.shared_embedding:
+            self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
         self.word_head = nn.Linear(config.hidden_size, config.vocab_size)
         self.feature_dropout = Dropout(config.feature_dropout)
         self.embedding_dropout = Dropout(config.embedding_dropout)
@@ -90,7 +92,7 @@ class Captioner(FolderModel, GenerationMixin):
             max_new_tokens=processor.max_caption_length + 1,
             min_new_tokens=1,
             num_beams=3,
-            length_penalty=0.5,
+            length_penalty=0.7,
             **special,
         )
         model.attach_processor(processor)
@@ -99,6 +101,9 @@ class Captioner(FolderModel, GenerationMixin):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
             initialization.normal_(module.weight)
+        elif module is self.word_head and self.config.shared_embedding:
+            initialization.normal_(module.weight, std=0.5 / _SHARED_EMBEDDING_SCALE)
+            initialization.zeros_(module.bias)
         elif isinstance(module, nn.Linear | nn.LSTM | nn.LSTMCell):
             bound = (module.in_features if isinstance(module, nn.Linear) else module.hidden_size) ** -0.5
             for weight in module.parameters():
@@ -117,26 +122,31 @@ class Captioner(FolderModel, GenerationMixin):
         """The state before the first word, one row per input."""
         raise NotImplementedError
 
-    def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
+    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
+        """The part of a step that needs no memory, and so can be done for all steps at once."""
+        raise NotImplementedError
+
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
         """The recurrent part of a step. The readout, a row per caption, is what `read_out` needs."""
         raise NotImplementedError
 
+    def embed_words(self, words: Tensor) -> Tensor:
+        if self.config.shared_embedding:
+            return self.embedding_dropout(_SHARED_EMBEDDING_SCALE * functional.embedding(words, self.word_head.weight))
+        return self.embedding_dropout(self.word_embedding(words))
+
     def read_out(self, state: DecoderState, readout: Readout) -> tuple[Tensor, Tensor | None]:
         """Word logits and tag logits."""
-        head, hidden = state.layers["word_head"], self.output_dropout(readout[0])
-        # With gradients, all steps come in one call.
-        return at_least_float32(
-            linear(hidden, head.weight, head.bias) if torch.is_grad_enabled() else head(hidden)
-        ), None
+        return at_least_float32(state.layers["word_head"](self.output_dropout(readout[0]))), None
 
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
-        readout, state = self.advance(state, words, tags)
+        readout, state = self.advance(state, self.feed(state, words, tags))
         return Step(*self.read_out(state, readout), state)
 
     def _first_state(
         self, layers: dict[str, LoopLinear], context: tuple[Tensor, ...], memory: tuple[Tensor, ...]
     ) -> DecoderState:
-        head = LoopLinear(self.word_head.weight, self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER))
+        head = StepLinear(self.word_head.weight, self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER))
         return DecoderState.first({**layers, "word_head": head}, context, memory)
 
     def _spoken_tokens(self) -> Tensor:
@@ -144,23 +154,9 @@ class Captioner(FolderModel, GenerationMixin):
         pad, start, unknown = self.config.unspoken_token_ids
         return (tokens != pad) & (tokens != start) & (tokens != unknown)
 
-    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor | None, present: Tensor) -> Readout:
-        """Teacher forcing. Takes each step's inputs (captions, steps); gives the `present` steps' readouts, row by row."""
-        order = ReadingOrder(present)
-        fed_tags = [None] * len(order.counts) if tags is None else order.by_step(tags).split(order.counts)
-        state, readouts = state.keep(order.captions), []
-        for step_words, step_tags in zip(order.by_step(words).split(order.counts), fed_tags, strict=True):
-            readout, state = self.advance(state.keep(slice(len(step_words))), step_words, step_tags)
-            readouts.append(readout)
-        return tuple(order.by_caption(parts) for parts in zip(*readouts, strict=True))
-
-    def _read(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, Tensor]:
-        """Reads given captions (inputs, captions, steps); also returns which of their steps are not padding."""
-        present = (words != IGNORED) & (words != self.config.pad_token_id)
-        fed = words.where(present, self.config.pad_token_id).flatten(0, 1)
-        fed_words = functional.pad(fed[:, :-1], (1, 0), value=self.config.bos_token_id)
-        fed_tags = None if tags is None else functional.pad(tags.flatten(0, 1)[:, :-1], (1, 0), value=IGNORED)
-        return self.unroll(state.fan_out(words.shape[1]), fed_words, fed_tags, present.flatten(0, 1)), present
+    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
+        """Takes each step's inputs (captions, steps); gives the readouts of the `present` steps, caption by caption."""
+        return unroll_stepwise(self, state, words, tags, present)
 
     def encode(self, pixel_values: Tensor, image_sizes: Tensor | None = None) -> Tensor:
         """The backbone's features, exactly as the feature cache holds them."""
@@ -195,29 +191,36 @@ class Captioner(FolderModel, GenerationMixin):
             labels: Tokens to predict, (batch, steps) or (batch, captions, steps), padded with -100.
             tag_labels: A supertag for each label, or -100.
             object_counts: Instances of each category, (batch, categories).
-            rollout, rollout_tags: Captions from `roll_out`. They are replayed as they were drawn: without dropout.
+            rollout, rollout_tags: Captions from `roll_out`. They are replayed as they were drawn, so a call with a
+                rollout has no dropout.
         """
         if labels is None and rollout is None:
             raise ValueError("Pass labels to get a loss, or a rollout to replay. To write captions, call generate().")
-        features = self._features(pixel_values, image_sizes, features)
-        results = {}
         if labels is not None:
             labels = labels.view(len(labels), -1, labels.shape[-1])
             tag_labels = None if tag_labels is None else tag_labels.view_as(labels)
-            results = self.supervise(self.start(features), labels, tag_labels, object_counts, label_smoothing)
-        if rollout is not None:
-            with self.without_dropout():
-                state = self.start(features)
-                readout, present = self._read(state, rollout, rollout_tags)
-                logits, _ = self.read_out(state, readout)
-            chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._spoken_tokens())
-            results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
+        results: dict[str, Tensor] = {}
+        with nullcontext() if rollout is None else self.without_dropout():
+            state = self.start(self._features(pixel_values, image_sizes, features))
+            readouts = read_captions(self, state, (labels, tag_labels), (rollout, rollout_tags))
+            if labels is not None:
+                results |= self.supervise(state, readouts[0], labels, tag_labels, object_counts, label_smoothing)
+            if rollout is not None:
+                present, (logits, _) = is_present(self, rollout), self.read_out(state, readouts[-1])
+                chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._spoken_tokens())
+                results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
         return CaptionerOutput(**results)
 
     def supervise(
-        self, state: DecoderState, labels: Tensor, tags: Tensor | None, objects: Tensor | None, smoothing: float
+        self,
+        state: DecoderState,
+        readout: Readout,
+        labels: Tensor,
+        tags: Tensor | None,
+        objects: Tensor | None,
+        smoothing: float,
     ) -> dict[str, Tensor]:
-        readout, present = self._read(state, labels, tags)
+        present = is_present(self, labels)
         loss = self._word_loss(self.read_out(state, readout)[0], labels[present], smoothing) / present[..., 0].sum()
         return {"loss": loss, "word_loss": loss}
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from .configuration_captioning import LstmCaptionerConfig
-from .decoder_state import DecoderState
-from .linear_layers import LoopLinear, linear
-from .modeling_base import Captioner, Readout
-from .recurrence import ReadingOrder, lstm_update
+from .decoder_state import DecoderState, Readout
+from .linear_layers import LoopLinear, StepLinear, linear
+from .modeling_base import Captioner
+from .recurrence import lstm_update
 
 
 class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
@@ -28,28 +28,25 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         features = self.feature_dropout(self.standardizer(features))
         cell = linear(features, self.projection.weight, self.projection.bias).to(features.dtype)
         layers = {
-            "input": LoopLinear(self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0),
+            "input": StepLinear(self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0),
             "recurrent": LoopLinear(self.lstm.weight_hh_l0),
         }
         return self._first_state(layers, context=(), memory=(cell.tanh(), cell))
 
-    def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
+    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
+        return state.layers["input"](self.embed_words(words))
+
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
         hidden, cell = state.memory
-        hidden, cell = lstm_update(state.layers["input"](self._embed(words)) + state.layers["recurrent"](hidden), cell)
+        hidden, cell = lstm_update(fed + state.layers["recurrent"](hidden), cell)
         return (hidden,), replace(state, memory=(hidden, cell))
 
-    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor | None, present: Tensor) -> Readout:
-        """Faster than a loop over `advance`: only the recurrent weights have to wait for the step before."""
-        if not words.is_cpu:
-            outputs, _ = self.lstm(self._embed(words), tuple(part[None] for part in state.memory))
-            return (outputs[present],)
-        order, layer = ReadingOrder(present), state.layers["input"]
-        hidden, cell = state.keep(order.captions).memory
-        steps = []
-        for gates in linear(self._embed(order.by_step(words)), layer.weight, layer.bias).split(order.counts):
-            hidden, cell = lstm_update(gates + state.layers["recurrent"](hidden[: len(gates)]), cell[: len(gates)])
-            steps.append(hidden)
-        return (order.by_caption(steps),)
+    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
+        # A CPU gains most from skipping the padding, and an accelerator from a single call.
+        return (
+            super().unroll(state, words, tags, present) if words.is_cpu else self._unroll_at_once(state, words, present)
+        )
 
-    def _embed(self, words: Tensor) -> Tensor:
-        return self.embedding_dropout(self.word_embedding(words))
+    def _unroll_at_once(self, state: DecoderState, words: Tensor, present: Tensor) -> Readout:
+        outputs, _ = self.lstm(self.embed_words(words), tuple(part[None] for part in state.memory))
+        return (outputs[present],)

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationMixin
 
+from .attention import attention_scores
 from .configuration_captioning import MlaicConfig
-from .decoder_state import DecoderState
+from .decoder_state import DecoderState, Readout
 from .linear_layers import LoopLinear, linear
 from .losses import object_margin_loss
-from .modeling_base import Captioner, Readout
+from .modeling_base import Captioner
 from .object_task import ObjectClassifier, ObjectGate
 from .processing_captioning import IGNORED, CaptioningProcessor
 from .recurrence import at_least_float32, lstm_update
+from .teacher_forcing import is_present, read_captions
 
 
 class MlaicForConditionalGeneration(Captioner, GenerationMixin):
@@ -78,7 +80,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     def start(self, features: Tensor) -> DecoderState:
         grid = self.standardizer(features)
         mean = self.feature_dropout(grid.mean(1))
-        keys = 2 * linear(grid, self.attention_key.weight, self.attention_key.bias)
+        keys = linear(grid, self.attention_key.weight, self.attention_key.bias)
         context = [grid, keys, linear(mean, self.mean_to_gates.weight)]
         if self.config.object_names:
             context.append(self.object_classifier(mean))
@@ -90,18 +92,22 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             memory += [grid.new_zeros(len(grid), lstm.hidden_size)] * 2
         return self._first_state(layers, tuple(context), tuple(memory))
 
-    def advance(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> tuple[Readout, DecoderState]:
+    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
+        if not self.config.tag_names:
+            return self.embed_words(words)
+        no_tag = len(self.config.tag_names)
+        tags = torch.full_like(words, no_tag) if tags is None else tags.where(tags != IGNORED, no_tag)
+        return torch.cat([self.embed_words(words), self.embedding_dropout(self.tag_embedding(tags))], 1)
+
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
         """The readout is the language state, the attention weights and, with a gate, its logits."""
         _, _, mean_gates, *object_logits = state.context
         attention_hidden, attention_cell, last_language_hidden, language_cell = state.memory
         layers, inputs = state.layers, state.inputs
 
-        fed = [last_language_hidden, self.embedding_dropout(self.word_embedding(words))]
-        if self.config.tag_names:
-            no_tag = len(self.config.tag_names)
-            tags = torch.full_like(words, no_tag) if tags is None else tags.where(tags != IGNORED, no_tag)
-            fed.append(self.embedding_dropout(self.tag_embedding(tags)))
-        gates = layers["attention_input"](torch.cat(fed, 1)) + mean_gates.index_select(0, inputs)  # Eq. 2
+        gates = layers["attention_input"](torch.cat([last_language_hidden, fed], 1)) + mean_gates.index_select(
+            0, inputs
+        )  # Eq. 2
         gates = gates + layers["attention_recurrent"](attention_hidden)
         attention_hidden, attention_cell = lstm_update(gates, attention_cell)  # Eq. 3
 
@@ -118,9 +124,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     def _attend(self, state: DecoderState, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 4 and 5."""
         grid, keys = state.context[:2]
-        # w . tanh(x) is 2 w . sigmoid(2 x) less a constant, which softmax ignores. The keys are doubled already.
-        active = keys.index_select(0, state.inputs).add_(2 * state.layers["query"](hidden)[:, None]).sigmoid_()
-        weights = (active @ (2 * self.attention_score.weight[0])).softmax(-1)
+        queries = state.layers["query"](hidden)
+        weights = attention_scores(keys, queries, state.inputs, self.attention_score.weight[0]).softmax(-1)
         # Each input's captions are laid side by side, so that its grid is read in place, not copied for each.
         by_slot = weights.new_zeros(len(grid) * state.width, grid.shape[1]).index_copy(0, state.slots, weights)
         attended = by_slot.view(len(grid), state.width, -1) @ grid
@@ -135,11 +140,16 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         return word_logits, tag_logits
 
     def supervise(
-        self, state: DecoderState, labels: Tensor, tags: Tensor | None, objects: Tensor | None, smoothing: float
+        self,
+        state: DecoderState,
+        readout: Readout,
+        labels: Tensor,
+        tags: Tensor | None,
+        objects: Tensor | None,
+        smoothing: float,
     ) -> dict[str, Tensor]:
         """Eq. 11 to 13. An image's object loss counts once for each of its captions, as if they came apart."""
-        config = self.config
-        readout, present = self._read(state, labels, tags)
+        config, present = self.config, is_present(self, labels)
         word_logits, tag_logits = self.read_out(state, readout)
         captions = present[..., 0].sum(1)
         results = {"word_loss": self._word_loss(word_logits, labels[present], smoothing) / captions.sum()}
@@ -161,10 +171,10 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         """For captions (inputs, captions, steps): `attention` (..., rows, columns) and `object_probabilities`."""
         with self.without_dropout():
             state = self.start(features)
-            readout, present = self._read(state, words, tags)
+            (readout,) = read_captions(self, state, (words, tags))
         side = self.config.grid_size
         attention = torch.zeros(*words.shape, side, side, device=words.device)
-        attention[present] = readout[1].float().view(-1, side, side)
+        attention[is_present(self, words)] = readout[1].float().view(-1, side, side)
         if not self.config.object_names:
             return {"attention": attention}
         return {"attention": attention, "object_probabilities": self.object_classifier.probabilities(state.context[3])}

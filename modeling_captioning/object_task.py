@@ -71,5 +71,6 @@ class ObjectGate(nn.Module):
         return gate * evidence.new_zeros(gate.shape).index_add(1, self.pair_columns, evidence)
 
     def add_mass(self, word_logits: Tensor, gained: Tensor) -> Tensor:
-        raised = word_logits.index_select(1, self.tokens).logaddexp(gained.to(word_logits.dtype))
-        return word_logits.index_copy(1, self.tokens, raised)
+        """In place. log(exp(a) + exp(b)) is a + softplus(b - a)."""
+        rise = functional.softplus(gained.to(word_logits.dtype) - word_logits.index_select(1, self.tokens))
+        return word_logits.index_add_(1, self.tokens, rise)

@@ -1,7 +1,5 @@
 """Pieces of the recurrent decoders."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -29,24 +27,3 @@ class Dropout(nn.Dropout):
 
 def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-class ReadingOrder:
-    """Lines captions up longest first, so that a step works on the first rows and never on padding.
-
-    `present` is (captions, steps), and true up to each caption's end.
-    """
-
-    def __init__(self, present: Tensor) -> None:
-        self.captions = present.sum(1).argsort(descending=True, stable=True)
-        self.counts = [count for count in present.sum(0).tolist() if count]
-        width = present.shape[1]
-        self._places = torch.cat([self.captions[:count] * width + step for step, count in enumerate(self.counts)])
-
-    def by_step(self, values: Tensor) -> Tensor:
-        """The present entries of (captions, steps): all of the first step, then all of the second, and so on."""
-        return values.flatten()[self._places]
-
-    def by_caption(self, steps: Sequence[Tensor]) -> Tensor:
-        """Joins the results of the steps, in the order that indexing with `present` gives."""
-        return torch.cat(list(steps)).index_select(0, self._places.argsort())

@@ -23,6 +23,7 @@ class CaptionTrainingArguments(TrainingArguments):
     learning_rate: float = _setting(2e-3, "The peak learning rate.")
     weight_decay: float = _setting(0.1, "AdamW's weight decay.")
     warmup_steps: float = _setting(0.03, "Steps of warm-up, or below 1 their share of all steps.")
+    label_smoothing_factor: float = _setting(0.1, "The share of each word's target that is spread over all words.")
     max_grad_norm: float = _setting(5.0, "The norm to which gradients are clipped.")
     num_train_epochs: float = _setting(8.0, "An XE epoch visits every caption; an RL epoch every input.")
     per_device_train_batch_size: int = _setting(64, "Examples in a training batch, on each device.")
@@ -76,9 +77,9 @@ class CaptionTrainingArguments(TrainingArguments):
 class SCSTTrainingArguments(CaptionTrainingArguments):
     """Settings of self-critical training. A batch counts inputs."""
 
-    learning_rate: float = _setting(1e-4, "The peak learning rate.")
+    learning_rate: float = _setting(5e-5, "The peak learning rate.")
     weight_decay: float = _setting(0.0, "AdamW's weight decay.")
-    num_train_epochs: float = _setting(6.0, "An RL epoch visits every input once.")
+    num_train_epochs: float = _setting(4.0, "An RL epoch visits every input once.")
     logging_steps: float = _setting(50, "Steps between log lines.")
 
     reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, or a mix such as cider_d+0.5*bleu_4.")

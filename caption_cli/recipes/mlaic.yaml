@@ -1,8 +1,9 @@
-# The defaults for --model mlaic: the paper's sizes, loss weights, learning rates and beam.
+# The defaults for --model mlaic: the paper's sizes, loss weights and beam. Its XE learning rate, in mlaic-coco, is too
+# slow for the few hundred steps that a small data set gives.
 version: 1
 model: mlaic
 backbone: microsoft/resnet-50
-learning_rate: 5.0e-4
+learning_rate: 2.0e-3
 rl_learning_rate: 5.0e-5
 xe:
   batch_size: 10

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from modeling_captioning.attention import attention_scores
 from modeling_captioning.losses import target_log_probs
-from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.recurrence import Dropout
 
 
@@ -39,7 +39,7 @@ def test_the_lstm_captioner_equals_torchs_lstm(wide_model, random_features):
     features, labels = random_features(model, 4), ragged_labels(model, captions=2)[:, 0]
     start = model.projection(features)[None]
     fed = functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=model.config.bos_token_id)
-    logits = model.word_head(model.lstm(model.word_embedding(fed), (start.tanh(), start))[0])
+    logits = model.word_head(model.lstm(10 * model.word_head.weight[fed], (start.tanh(), start))[0])
     logits = logits.index_fill(-1, torch.tensor(model.config.unspoken_token_ids), -torch.inf)
     expected = functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum") / len(labels)
     loss = model(features=features, labels=labels).loss
@@ -47,12 +47,39 @@ def test_the_lstm_captioner_equals_torchs_lstm(wide_model, random_features):
     torch.testing.assert_close(gradients(model, loss), gradients(model, expected), atol=1e-4, rtol=1e-4)
 
 
-def test_the_lstms_teacher_forcing_equals_a_loop_over_steps(wide_model, random_features, monkeypatch):
+def test_the_lstms_path_for_accelerators_equals_a_loop_over_steps(wide_model, random_features, monkeypatch):
     model = wide_model("lstm")
     inputs = {"features": random_features(model, 4), "labels": ragged_labels(model)}
-    fast = gradients(model, model(**inputs).loss)
-    monkeypatch.setattr(type(model), "unroll", Captioner.unroll)
-    torch.testing.assert_close(fast, gradients(model, model(**inputs).loss), atol=1e-4, rtol=1e-4)
+    stepwise = gradients(model, model(**inputs).loss)
+    monkeypatch.setattr(model, "unroll", lambda state, words, _, present: model._unroll_at_once(state, words, present))
+    torch.testing.assert_close(gradients(model, model(**inputs).loss), stepwise, atol=1e-4, rtol=1e-4)
+
+
+def test_labels_and_a_rollout_read_together_equal_each_read_alone(wide_model, kind, random_features):
+    model = wide_model(kind)
+    features, labels = random_features(model, 4), ragged_labels(model, steps=9)
+    words, tags, _ = model.roll_out(features=features, samples=2, greedy=False)
+    supervised, replayed = (
+        {"labels": labels, "tag_labels": labels.clamp(max=2)},
+        {"rollout": words, "rollout_tags": tags},
+    )
+    both = model(features=features, **supervised, **replayed)
+    torch.testing.assert_close(both.loss, model(features=features, **supervised).loss)
+    torch.testing.assert_close(both.log_probs, model(features=features, **replayed).log_probs, atol=1e-4, rtol=1e-5)
+
+
+def test_attention_in_chunks_equals_tanh_over_everything():
+    torch.manual_seed(0)
+    keys, queries, weight = (torch.randn(shape, requires_grad=True) for shape in [(3, 196, 512), (7, 512), (512,)])
+    inputs, probe = torch.tensor([2, 0, 0, 1, 2, 2, 0]), torch.randn(7, 196)
+    results = []
+    for scores in (
+        attention_scores(keys, queries, inputs, weight / 20),
+        (keys[inputs] + queries[:, None]).tanh() @ weight / 20,
+    ):
+        weights = scores.softmax(-1)
+        results.append([weights, *torch.autograd.grad((weights * probe).sum(), (keys, queries, weight))])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

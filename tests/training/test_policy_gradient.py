@@ -89,7 +89,7 @@ def test_equation_16_mixes_in_the_supervised_loss(make_model, make_trainer, labe
     model = make_model("mlaic", data["captions"], dropout=0.0, feature_dropout=0.0, embedding_dropout=0.0)
     losses = {}
     for weight in (None, 0.0):
-        trainer = make_trainer("scst", model, data, supervised_weight=weight)
+        trainer = make_trainer("scst", model, data, supervised_weight=weight, label_smoothing_factor=0.0)
         batch = trainer._training_examples().__getitems__([0, 1])
         torch.manual_seed(0)
         losses[weight] = trainer.compute_loss(model, batch).item()
