@@ -37,7 +37,7 @@ class MeteorError(OSError):
 def why_unavailable() -> str | None:
     """The cause and its remedy, or None if METEOR can be started."""
     if _find_jar() is None:
-        return "its jar is not installed; run `pip install 'captioner[meteor]'`"
+        return "its jar is not installed; run `pip install pycocoevalcap==1.2`, which is the `meteor` extra"
     if _find_java() is None:
         return "there is no `java` on the PATH; install a Java runtime, such as the package default-jre-headless"
     return None

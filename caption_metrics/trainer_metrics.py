@@ -26,7 +26,7 @@ def make_compute_metrics(
     tokenizer: str = "ptb",
     document_frequencies: DocumentFrequencies | str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], dict[str, float]]:
-    """A `compute_metrics` for a trainer whose predictions are generated token ids.
+    """A `compute_metrics` for a trainer whose predictions are generated token ids, or text as ours give.
 
     Args:
         processor: The model's tokenizer or processor: anything with `batch_decode`.
@@ -42,8 +42,11 @@ def make_compute_metrics(
         document_frequencies = DocumentFrequencies.load(document_frequencies)
 
     def compute_metrics(output: Any) -> dict[str, float]:
-        captions = _decode(processor, _token_ids(output.predictions, "predictions", (2,)))
-        groups = _decode_labels(processor, output.label_ids) if references is None else references
+        if isinstance(output.predictions, list) and all(isinstance(text, str) for text in output.predictions):
+            captions, groups = output.predictions, output.label_ids if references is None else references
+        else:
+            captions = _decode(processor, _token_ids(output.predictions, "predictions", (2,)))
+            groups = _decode_labels(processor, output.label_ids) if references is None else references
         score_with = partial(score, captions, groups, tokenizer=tokenizer, document_frequencies=document_frequencies)
         try:
             result = score_with(names)

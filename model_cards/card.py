@@ -19,13 +19,8 @@ _ARCHITECTURES = {
         '"A Multi-task Learning Approach for Image Captioning", 2018).',
     ),
 }
-_SCORES = {
-    "cider_d": "CIDEr-D",
-    "bleu_4": "BLEU-4",
-    "rouge_l": "ROUGE-L",
-    "object_map": "Object mAP",
-    "tag_accuracy": "Tag accuracy",
-}
+_TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
+_SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _USAGE = f"""```python
 from transformers import pipeline
@@ -75,12 +70,8 @@ def _metadata(record: Record, title: str) -> Record:
     if validation := last["validation"]:
         name = last["data"]["name"] or "unnamed"
         metrics = [
-            {
-                "type": key,
-                "name": label,
-                "value": round(validation["metrics"][key], 2),
-                "args": {"signature": validation["signature"]},
-            }
+            {"type": key, "name": label, "value": round(validation["metrics"][key], 2)}
+            | ({"args": {"signature": validation["signature"]}} if key in _TEXT_SCORES else {})
             for key, label in _SCORES.items()
             if key in validation["metrics"]
         ]
@@ -144,7 +135,7 @@ def _data(record: Record) -> list[str]:
         paragraphs.append(f"The data had no validation split, so {len(held_out):,} inputs were held out.")
     if skipped := sum(run.get("skipped", {}).values()):
         paragraphs.append(f"{skipped:,} unusable files were skipped.")
-    for key, label in [("objects", "Object labels"), ("tags", "Supertags")]:
+    for key, label in [("objects", "Object labels"), ("tags", "Source of the model-labelled supertags")]:
         if run.get(key):
             paragraphs.append(f"{label}: {as_text(run[key]['source'])}.")
     return paragraphs
@@ -187,5 +178,6 @@ def _table(header: list[str], rows: list[list[Any]]) -> str:
 def as_text(value: object) -> str:
     """One line that Markdown shows as it is: no markup, HTML, link, formula or table cell comes out of it."""
     line = " ".join("".join(char if char.isprintable() else " " for char in str(value)).split())
-    markup = r"[\\`*\[\]<>|&#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", line)
+    markup = r"[\\`*\[\]<>|&#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]"
+    line = re.sub(markup, lambda match: f"&#{ord(match[0])};", line)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # Or it would start a list.
