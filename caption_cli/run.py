@@ -85,7 +85,7 @@ def _run_stage(
 ) -> Captioner:
     if is_last or not folder.xe_model.exists():
         # Logs outlive the checkpoints.
-        with _environment_default("TENSORBOARD_LOGGING_DIR", str(folder.path / "logs" / objective)):
+        with _environment_default("TENSORBOARD_LOGGING_DIR", str(folder.logs / objective)):
             trainer = TRAINERS[objective](model, args, train_dataset=data["train"], eval_dataset=data["validation"])
             trainer.train(resume_from_checkpoint=bool(checkpoints_in(Path(args.output_dir))))
         attach_record(model, {**trainer.record, "run": run})

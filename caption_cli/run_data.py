@@ -91,6 +91,7 @@ def add_task_labels(
             data["validation"], _ = add_supertags(data["validation"], settings.tag_file)
         except ValueError:
             logger.info("%s does not cover the validation captions, so tag accuracy is not shown.", settings.tag_file)
-    for task, found in facts.items():
-        logger.info("%s: %s.", task.capitalize(), found["source"])
+    for task, label in (("objects", "Object labels"), ("tags", "Source of the model-labelled supertags")):
+        if task in facts:
+            logger.info("%s: %s.", label, facts[task]["source"])
     return data, facts

@@ -22,6 +22,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.xe_model = path / "xe"
+        self.logs = path / "logs"
         self._identity_file = self.checkpoints / "run.json"
         self._lock_file = self.checkpoints / "run.lock"
 
@@ -44,10 +45,12 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise FileExistsError(f"{self.path} is a file. Choose another --output-dir.")
         ours = {self.checkpoints, self._lock_file, self._identity_file.with_suffix(".partial")}
+        ours |= {self.logs} if self.checkpoints.is_dir() else set()
         found = [*self.path.glob("*"), *self.checkpoints.glob("*")]
         for other in (entry for entry in found if entry not in ours and entry.name != ".DS_Store"):
             raise FileExistsError(
-                f"{self.path} is not empty: it holds {other.name}. Choose a new or empty --output-dir; nothing was changed."
+                f"{self.path} is not empty: it holds {other.name}. Choose a new or empty --output-dir; nothing was "
+                "changed."
             )
         return None
 
@@ -58,9 +61,7 @@ class RunFolder:
             return
         then, now = _flattened({part: saved[part] for part in identity}), _flattened(identity)
         differences = [
-            f"the {name.removeprefix('data.')} have changed"
-            if name.startswith("data.")
-            else f"{name.removeprefix('settings.')} was {then.get(name, 'not set')} and is now {now.get(name, 'not set')}"
+            _difference(name, then.get(name, "not set"), now.get(name, "not set"))
             for name in sorted(then.keys() | now.keys())
             if then.get(name) != now.get(name)
         ]
@@ -97,6 +98,11 @@ class RunFolder:
                         remove_folder(stage)
                 raise
         remove_folder(self.checkpoints)
+
+
+def _difference(name: str, then: object, now: object) -> str:
+    part, _, name = name.partition(".")
+    return f"the {name} have changed" if part == "data" else f"{name} was {then} and is now {now}"
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,6 +13,7 @@ from caption_cli.recipe import read_recipe
 from caption_cli.train_flags import add_setting_flags
 from trainers import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
 
+_DEFAULT_SEED: int = CaptionTrainingArguments.seed
 _SECTIONS = ("architecture", "decoding", "xe", "rl")
 _XE_FIELDS = {entry.name for entry in dataclasses.fields(CaptionTrainingArguments)}
 _SCST_FIELDS = {entry.name for entry in dataclasses.fields(SCSTTrainingArguments)}
@@ -59,7 +60,7 @@ class Settings:
 
     @property
     def seed(self) -> int:
-        return self.xe.get("seed", CaptionTrainingArguments.seed)
+        return self.xe.get("seed", _DEFAULT_SEED)
 
     @property
     def stages(self) -> list[str]:

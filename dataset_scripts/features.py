@@ -21,7 +21,7 @@ from modeling_captioning.processing_captioning import CaptioningProcessor
 
 # Raise this whenever the same file, weights and settings come to give other features.
 _CACHE_VERSION = 1
-_BATCH_SIZE = 32
+_FILES_IN_BATCH, _FRAMES_IN_BATCH = 32, 256
 _CONFIG_KEYS_WITHOUT_EFFECT = {"architectures", "dtype", "id2label", "label2id", "transformers_version"}
 
 
@@ -47,7 +47,8 @@ def cached_features(
     store, digests = feature_store(model, processor), file_digests(files)
     missing = list({digest: file for digest, file in zip(digests, files, strict=True) if digest not in store}.items())
     # A run that is killed and started again forms the same batches, and so gets the same bits.
-    batches = [dict(missing[start : start + _BATCH_SIZE]) for start in range(0, len(missing), _BATCH_SIZE)]
+    size = max(1, min(_FILES_IN_BATCH, _FRAMES_IN_BATCH // processor.num_frames))
+    batches = [dict(missing[start : start + size]) for start in range(0, len(missing), size)]
     if missing:
         store.require_space(len(missing))
 

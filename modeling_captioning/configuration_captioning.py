@@ -29,7 +29,7 @@ class CaptionerConfig(PreTrainedConfig):
     """What both captioners share.
 
     Args:
-        vision_config: The backbone's configuration.
+        vision_config: The backbone's configuration, or a dict of it.
         backbone_name: Where the backbone's weights came from, for the model card.
         feature_size: Channels of the backbone's output.
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
@@ -45,7 +45,7 @@ class CaptionerConfig(PreTrainedConfig):
     has_no_defaults_at_init = True
 
     format_version: int = FORMAT_VERSION
-    vision_config: dict | PreTrainedConfig | None = None
+    vision_config: Any = None
     backbone_name: str | None = None
     feature_size: int = 2048
     pooling: Literal["pooler", "first", "mean"] = "pooler"

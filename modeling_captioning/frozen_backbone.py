@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
+from transformers import PreTrainedModel
 
 from .linear_layers import LoopLinear, suits_onednn
 
@@ -17,17 +18,18 @@ def weights_stamp(module: nn.Module) -> list[tuple[int, int]]:
 
 
 @torch.no_grad()
-def frozen_copy(backbone: nn.Module) -> nn.Module:
+def frozen_copy(backbone: PreTrainedModel) -> nn.Module:
     """Folds each batch norm into its convolution, and lays weights out for oneDNN once, not at each call."""
     shared = {id(tensor): tensor for tensor in itertools.chain(backbone.parameters(), backbone.buffers())}
     frozen = copy.deepcopy(backbone, shared)
     for module in list(frozen.modules()):
         convolution, norm = getattr(module, "convolution", None), getattr(module, "normalization", None)
         if isinstance(convolution, nn.Conv2d | nn.Conv3d) and isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
-            module.convolution, module.normalization = fuse_conv_bn_eval(convolution, norm), nn.Identity()
-            if isinstance(convolution, nn.Conv2d) and _PackedConvolution.suits(module.convolution):
+            fused = fuse_conv_bn_eval(convolution, norm)
+            module.convolution, module.normalization = fused, nn.Identity()
+            if isinstance(fused, nn.Conv2d) and _PackedConvolution.suits(fused):
                 relu = isinstance(getattr(module, "activation", None), nn.ReLU)
-                module.convolution = _PackedConvolution(module.convolution, relu)
+                module.convolution = _PackedConvolution(fused, relu)
                 if relu:
                     module.activation = nn.Identity()
         elif type(module) is nn.Linear and suits_onednn(module.weight):

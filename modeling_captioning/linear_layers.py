@@ -18,7 +18,7 @@ _USUAL_ROWS = 64
 
 
 def suits_onednn(weight: Tensor, fewest_weights: int = _FEWEST_WEIGHTS) -> bool:
-    return (
+    return bool(
         _HAS_ONEDNN
         and weight.is_cpu
         and weight.dtype == torch.float32

@@ -88,16 +88,18 @@ class FolderModel(PreTrainedModel):
         for name, content in {**processor_files, **self.description()}.items():
             (folder / name).write_bytes(content)
         self._name_code_in_config()
-        hub_options = {name: kwargs.pop(name) for name in ("repo_id", "private", "commit_message") if name in kwargs}
+        repo_id = kwargs.pop("repo_id", folder.name)
+        hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}
         super().save_pretrained(folder, **kwargs)
         if push_to_hub:
-            self.push_to_hub(**{"repo_id": folder.name, "token": kwargs.get("token"), **hub_options})
+            self.push_to_hub(repo_id, **hub_options)
 
     def _name_code_in_config(self) -> None:
+        # A user's subclass is not among the saved code, so the folder names the class of ours that it extends.
         model_class = next(base for base in type(self).__mro__ if base.__module__.startswith(f"{__package__}."))
         model = f"{model_class.__module__.rpartition('.')[2]}.{model_class.__name__}"
         self.config.auto_map = {
-            "AutoConfig": f"configuration_captioning.{model_class.config_class.__name__}",
+            "AutoConfig": f"configuration_captioning.{self.config_class.__name__}",
             "AutoModel": model,
             "AutoModelForImageTextToText": model,
             "AutoProcessor": "processing_captioning.CaptioningProcessor",

@@ -27,10 +27,8 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def start(self, features: Tensor) -> DecoderState:
         features = self.feature_dropout(self.standardizer(features))
         cell = linear(features, self.projection.weight, self.projection.bias).to(features.dtype)
-        layers = {
-            "input": StepLinear(self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0),
-            "recurrent": LoopLinear(self.lstm.weight_hh_l0),
-        }
+        weight_ih, weight_hh, bias_ih, bias_hh = self.lstm.parameters()
+        layers = {"input": StepLinear(weight_ih, bias_ih + bias_hh), "recurrent": LoopLinear(weight_hh)}
         return self._first_state(layers, context=(), memory=(cell.tanh(), cell))
 
     def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:

@@ -50,9 +50,8 @@ class CaptioningProcessor(ProcessorMixin):
     ) -> None:
         if resize not in ("square", "longest_side"):
             raise ValueError(f"resize is {resize!r}, but it must be 'square' or 'longest_side'.")
-        for name, value in dict(
-            image_size=image_size, num_frames=num_frames, max_caption_length=max_caption_length
-        ).items():
+        counts = {"image_size": image_size, "num_frames": num_frames, "max_caption_length": max_caption_length}
+        for name, value in counts.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but it must be a whole number of 1 or more.")
         self.image_size, self.resize, self.num_frames = image_size, resize, num_frames

@@ -42,7 +42,7 @@ def _word_tokenizer(captions: Sequence[str], min_count: int | None) -> Tokenizer
     vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS.values(), *words])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL_TOKENS["unk_token"]))
     backend.normalizer, backend.pre_tokenizer, backend.decoder = word_normalizer(), word_splitter(), word_joiner()
-    logger.info("Vocabulary: %d words that occur %d times or more.", len(words), min_count)
+    logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
     return backend
 
 

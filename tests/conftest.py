@@ -11,6 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+# No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -174,7 +176,8 @@ def python():
             with socket.socket() as probe:
                 probe.bind(("127.0.0.1", 0))
                 port = probe.getsockname()[1]
-            launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", processes]
+            launcher = ["-m", "accelerate.commands.launch", "--num_processes", processes]
+            launcher += ["--config_file", ROOT / "accelerate_configs" / "several_gpus.yaml"]
             launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment = os.environ | {

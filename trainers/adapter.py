@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from modeling_captioning.generation import describe_decoding, resolve_options
-from modeling_captioning.modeling_base import Captioner, CaptionerOutput
+from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 from trainers.examples import EncodedRows
 
@@ -88,7 +89,7 @@ class CaptionerAdapter:
         targets: Tensors | None,
         replay: Tensors | None = None,
         smoothing: float = 0.0,
-    ) -> CaptionerOutput:
+    ) -> ModelOutput:
         """Goes through the model as `Trainer` wrapped it; otherwise the gradients of several devices are not joined."""
         return wrapped(**inputs, **(targets or {}), **(replay or {}), label_smoothing=smoothing)
 

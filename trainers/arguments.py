@@ -57,9 +57,9 @@ class CaptionTrainingArguments(TrainingArguments):
         for name in _UNSUPPORTED:
             self._require(name, not getattr(self, name), "left out: the captioning trainers do not support it")
         self._require("keep_best_model", self.metric_for_best_model or not self.keep_best_model, "off without a metric")
-        if self.load_best_model_at_end:
-            # The stock mechanism needs a checkpoint at each validation, and cannot pick step 0.
-            self.load_best_model_at_end, self.keep_best_model = False, True
+        # The stock mechanism needs a checkpoint at each validation, and cannot pick step 0.
+        self.keep_best_model = self.keep_best_model or vars(self)["load_best_model_at_end"]
+        self.load_best_model_at_end = False
         # Without this, processes on a machine with no accelerator would not find each other.
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and not self.use_cpu

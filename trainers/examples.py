@@ -119,7 +119,7 @@ class Examples(torch.utils.data.Dataset):
         return batch
 
 
-def already_batched(batch: Batch) -> Batch:
+def already_batched(batch: Any) -> Batch:
     return batch
 
 

@@ -16,10 +16,10 @@ def reward_from_function(function: RewardFunction, dataset: Dataset) -> Reward:
     def reward(rows: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> np.ndarray:
         rewards = np.empty(len(captions))
         for index in dict.fromkeys(rows):
-            places = np.flatnonzero(np.asarray(rows) == index)
+            places = [place for place, other in enumerate(rows) if other == index]
             row = dataset[index]
-            values = np.asarray(function([captions[place] for place in places], row["captions"], row), dtype=float)
-            if values.shape != places.shape or not np.isfinite(values).all():
+            values = np.asarray(function([captions[place] for place in places], row["captions"], row), dtype=np.float64)
+            if values.shape != (len(places),) or not np.isfinite(values).all():
                 raise ValueError(
                     f"The reward function returned {values.tolist()} for the {len(places)} captions of {row['id']}. "
                     "It must return one finite number for each."

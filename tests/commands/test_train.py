@@ -178,7 +178,7 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
 
 
 def test_a_run_that_failed_before_saving_does_not_bar_the_corrected_one(train):
-    failed = train("--objective", "xe", "--learning-rate", 1e38, "--max-grad-norm", 0, "--warmup-steps", 0)
+    failed = train("--objective", "xe", "--learning-rate", 1e38, "--max-grad-norm", 0, "--report-to", "tensorboard")
     assert failed.status == 2 and "not finite" in failed.err
     assert train("--objective", "xe").status == 0
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
-from caption_metrics import DocumentFrequencies, score
+from caption_metrics import DocumentFrequencies, make_compute_metrics, score
 from dataset_scripts.selection import with_column
 from modeling_captioning import pipeline
 from trainers import CaptionTrainer
@@ -134,6 +134,22 @@ def test_mean_average_precision_on_a_worked_example():
     scores = torch.tensor([[0.9, 0.5, 0], [0.8, 0.5, 0], [0.7, 0.5, 0], [0.1, 0.5, 0]])
     present = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]).bool()
     assert mean_average_precision(scores, present) == pytest.approx(100 * ((1 + 2 / 3) / 2 + 1 / 4) / 2)
+
+
+def test_a_further_metric_can_pick_the_model(tiny_model_folder, make_trainer, shapes):
+    extras = {"compute_metrics": make_compute_metrics(None, metrics=["bleu"])}
+    trainer = make_trainer(
+        "xe",
+        tiny_model_folder,
+        shapes["train"],
+        shapes["validation"],
+        extras,
+        max_steps=1,
+        metric_for_best_model="bleu_1",
+    )
+    trainer.train()
+    expected = score(trainer.predict(shapes["validation"]).predictions, shapes["validation"]["captions"][:], "bleu")
+    assert trainer.record["stages"][-1]["validation"]["metrics"]["bleu_1"] == expected["bleu_1"]
 
 
 def test_wrong_inputs_are_refused(tiny_model_folder, make_trainer, shapes, tmp_path):
