@@ -17,12 +17,12 @@ train_backbone: true
 batch_size: 32
 learning_rate: 4.0e-3
 backbone_learning_rate: 2.0e-3
-rl_learning_rate: 5.0e-4
+rl_learning_rate: 5.0e-5
 weight_decay: 0.0
 label_smoothing_factor: 0.0
 logging_strategy: epoch
-xe_epochs: 6
-rl_epochs: 4
+xe_epochs: 10
+rl_epochs: 2
 xe: {captions_per_example: 2}
 architecture: {embedding_size: 32, hidden_size: 128, feature_dropout: 0.0, embedding_dropout: 0.0, dropout: 0.0}
 """

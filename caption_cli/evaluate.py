@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
 
     pipe = load_pipeline(args)
     decoding = describe_decoding(set_decoding(pipe.model, generation_options(args)))
-    data = load_captions(args.data, **data_options(args))
+    unneeded = {} if getattr(pipe.model.config, "object_names", None) else {"instances": ["none"]}
+    data = load_captions(args.data, **unneeded | data_options(args))
     training_run = record_of(pipe.model).get("run", {})
     split, rows, training = _choose_split(data, args, training_run.get("held_out", []))
     usable, skipped = require_usable(type(data)({split: rows}), args.skip_unusable)

@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 # A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
@@ -65,8 +64,10 @@ def _refuse_shadowed_packages() -> None:
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:
+    from model_cards.versions import installed_version  # Only now is it known to be ours.
+
     parser = argparse.ArgumentParser(prog="captioner", description="Train, use and score image and video captioners.")
-    parser.add_argument("--version", action="version", version=f"captioner {version('captioner')}")
+    parser.add_argument("--version", action="version", version=f"captioner {installed_version('captioner')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         # No abbreviations: a flag added later would break the scripts that used one.

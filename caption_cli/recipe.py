@@ -24,7 +24,7 @@ def read_recipe(name: str) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise ValueError(f"The recipe {path} must hold settings, one to a line, such as `xe_epochs: 10`.")
     version = recipe.pop("version", RECIPE_VERSION)
-    if version != RECIPE_VERSION:
+    if str(version) != str(RECIPE_VERSION):
         raise ValueError(
             f"The recipe {path} has version {version}, but this captioner reads {RECIPE_VERSION}. Upgrade it."
         )

@@ -20,6 +20,7 @@ from caption_cli.settings import Settings, resolve_settings
 from caption_cli.stages import TRAINERS, fit_epochs_to_data, stage_arguments
 from dataset_scripts import load_captions
 from model_cards.record import attach_record, record_of
+from modeling_captioning.backbones import portable_name
 from modeling_captioning.loading import load_model
 from modeling_captioning.modeling_base import Captioner
 from trainers import CaptionTrainingArguments
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 def train(source: str, read_options: dict[str, Any], output: Path, flags: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the finished model's record, in the first process."""
     start = load_model(flags["init"], torch.float32) if flags.get("init") else None
+    if start is not None and "backbone" in flags and portable_name(flags["backbone"]) == start.config.backbone_name:
+        flags = {name: value for name, value in flags.items() if name != "backbone"}
     architecture = next((name for name, model in ARCHITECTURES.items() if isinstance(start, model)), None)
     settings, folder = resolve_settings(flags, architecture), RunFolder(output)
     stages = {name: stage_arguments(settings, name, folder.checkpoints / name) for name in settings.stages}
@@ -42,6 +45,8 @@ def train(source: str, read_options: dict[str, Any], output: Path, flags: dict[s
     if hub and processes.is_main_process:
         check_can_push(hub["repo_id"], hub["private"], hub["token"])
 
+    if settings.model != "mlaic":
+        read_options = {"instances": ["none"], **read_options}  # COCO's are slow to read, and of no use here.
     earlier_run = record_of(start).get("run", {}) if start else {}
     with processes.main_process_first():
         data, facts = select_data(load_captions(source, **read_options), settings, earlier_run)

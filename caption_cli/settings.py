@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
+import logging
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,6 +13,8 @@ from transformers import HfArgumentParser
 from caption_cli.recipe import read_recipe
 from caption_cli.train_flags import add_setting_flags
 from trainers import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_SEED: int = CaptionTrainingArguments.seed
 _SECTIONS = ("architecture", "decoding", "xe", "rl")
@@ -119,6 +122,8 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         for name in names:
             if applies and name in flags:
                 raise ValueError(f"--{name.replace('_', '-')} would have no effect: {reason}. Leave it out.")
+    if "learning_rate" in flags and "xe" not in settings.stages:
+        logger.warning("--learning-rate is XE's, and this run has no XE stage. RL takes --rl-learning-rate.")
     if not settings.stages:
         raise ValueError("With these epochs, nothing would be trained. Raise --xe-epochs or --rl-epochs.")
     if not settings.init and "xe" not in settings.stages:
@@ -155,6 +160,8 @@ class _Parser(HfArgumentParser):
         for name, value in settings.items():
             flag = f"--{name.replace('_', '-')}"
             action = self._option_string_actions.get(flag)
+            if value is None and name != "backbone":
+                self.error(f"{name} has no value. Give it one, or leave it out.")
             if action is not None and (value is None or (isinstance(value, bool) and action.nargs == 0)):
                 values[name] = value
             elif isinstance(value, list):

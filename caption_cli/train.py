@@ -46,4 +46,8 @@ def validation_table(record: dict[str, Any]) -> str:
         if kept := stage["validation"]:
             scores = " ".join(f"{kept['metrics'][name]:8.1f}" for name in ("cider_d", "bleu_4", "rouge_l"))
             lines.append(f"{stage['objective'].upper():<10} {scores}  {kept['step']} of {stage['steps']}")
-    return "\n".join([*lines, f"decoding: {record['model']['decoding']}"])
+            lines[-1] += "" if kept["step"] else " (no later step did better)"
+    lines.append(f"decoding: {record['model']['decoding']}")
+    if skipped := [f"{count} in {split}" for split, count in record["run"]["skipped"].items() if count]:
+        lines.append(f"unusable files skipped: {', '.join(skipped)}")
+    return "\n".join(lines)

@@ -57,8 +57,11 @@ class FolderModel(PreTrainedModel):
         return [float((weight.bfloat16().float() * 4096).long().sum()) for weight in weights if not weight.is_meta]
 
     @classmethod
-    def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
         """As in transformers, except that weights which are missing or do not fit are an error, not a warning."""
+        source = pretrained_model_name_or_path
         hub_options = {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
         kwargs.update(output_loading_info=True, ignore_mismatched_sizes=True, use_safetensors=True)
         try:

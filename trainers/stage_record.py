@@ -1,12 +1,12 @@
 """What one trainer adds to a model's training record."""
 
-from importlib.metadata import version
 from typing import Any
 
 from datasets import Dataset
 from transformers import TrainerState, TrainingArguments
 
 from model_cards.record import portable_id
+from model_cards.versions import installed_version
 from trainers.validation import Validation
 
 _EXAMPLES = 5
@@ -43,7 +43,7 @@ def stage_record(
         },
         "validation": validation,
         "history": state.log_history,
-        "versions": {name: version(name) for name in _LIBRARIES},
+        "versions": {name: installed_version(name) for name in _LIBRARIES},
     }
 
 

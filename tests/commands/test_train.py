@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from filelock import FileLock
+from PIL import Image
 
 from caption_cli.recipe import recipe_names
 from caption_cli.settings import read_flags, resolve_settings
@@ -65,6 +66,17 @@ def test_it_runs_xe_then_gpc_into_a_folder_that_outlives_its_data(train, caption
     lines = captioner("caption", "--model", moved, "--json", *shapes["test"]["file"][:]).out.splitlines()
     written = (tmp_path / "p.jsonl").read_text().splitlines()
     assert [json.loads(line)["caption"] for line in lines] == [json.loads(line)["caption"] for line in written]
+
+
+def test_init_refuses_another_backbone_but_not_its_own(
+    captioner, tiny_model_folder, tiny_backbone, shapes_folder, tmp_path
+):
+    flags = ["--data", shapes_folder, "--init", tiny_model_folder, "--output-dir", tmp_path, "--max-steps", 1]
+    assert "brings its own backbone" in captioner("train", *flags, "--backbone", "some/other").err
+    result = captioner(
+        "train", *flags, "--backbone", tiny_backbone, "--learning-rate", 1, "--dataloader-num-workers", 1
+    )
+    assert result.status == 0 and "RL takes --rl-learning-rate" in result.err
 
 
 def test_rl_needs_only_a_model_and_data(captioner, tiny_model_folder, edited_shapes, tmp_path):
@@ -190,7 +202,7 @@ def test_unusable_files_are_all_named_and_skipped_only_on_request(train, caption
     result = train(data=data)
     assert result.status == 2 and "train-0001.png" in result.err and "test-0002.png" in result.err
     assert not (tmp_path / "model").exists()
-    assert train("--skip-unusable", "--objective", "xe", data=data).status == 0
+    assert "skipped: 1 in train, 1 in test" in train("--skip-unusable", "--objective", "xe", data=data).out
     scores = json.loads(
         captioner(
             "evaluate", "--model", tmp_path / "model", "--data", data, "--skip-unusable", "--json", "--metrics", "bleu"
@@ -232,6 +244,7 @@ def test_bad_input_is_refused_before_anything_is_written(train, tmp_path, flags,
     [
         ("xe_epoch: 3", "Did you mean --xe-epochs"),
         ("xe_epochs: many", "not a number"),
+        ("objective:", "has no value"),
         ("version: 2", "Upgrade"),
         ("- a list", "must hold settings"),
         ("a: [", "not valid YAML"),
@@ -310,3 +323,34 @@ def test_other_languages_are_trained_on_and_written_back(train, captioner, edite
     assert train("--xe-epochs", 30, "--eval-strategy", "steps", "--eval-steps", 90, data=data).status == 0
     assert pipeline(tmp_path / "model")(shapes["test"][0])[0]["generated_text"] in ("一个红色的圆", "两个图形")
     assert record(tmp_path / "model")["stages"][0]["validation"]["metrics"]["cider_d"] > 0
+
+
+def test_clips_are_trained_on_and_captioned(train, captioner, shapes, tmp_path):
+    folder = tmp_path / "clips"
+    folder.mkdir()
+    for row in shapes["test"]:
+        first = Image.open(row["file"])
+        first.save(
+            folder / f"{row['id'][:-4]}.gif", save_all=True, append_images=[first.rotate(turn) for turn in (5, 10)]
+        )
+        (folder / f"{row['id'][:-4]}.txt").write_text(row["captions"][0])
+    assert train("--num-frames", 3, data=folder).status == 0
+    evaluated = tmp_path / "held-out.jsonl"
+    captioner("evaluate", "--model", tmp_path / "model", "--data", folder, "--metrics", "bleu", "--per-item", evaluated)
+    rows = [json.loads(line) for line in evaluated.read_text().splitlines()]
+    assert len(rows) == 2
+    for row in rows:
+        assert pipeline(tmp_path / "model")(folder / row["id"]) == [{"generated_text": row["caption"]}]
+
+
+def test_a_split_without_captions_gives_predictions_for_the_server(
+    captioner, tiny_model_folder, edited_shapes, tmp_path
+):
+    data = edited_shapes(lambda row: row | {"captions": []} if row["split"] == "test" else row)
+    flags = ["evaluate", "--model", tiny_model_folder, "--data", data, "--split", "test"]
+    assert "--write-predictions" in captioner(*flags).err
+    assert captioner(*flags, "--write-predictions", tmp_path / "results.json").status == 0
+    assert [list(entry) for entry in json.loads((tmp_path / "results.json").read_text())] == [
+        ["image_id", "caption"]
+    ] * 8
+    assert "exists" in captioner(*flags, "--write-predictions", tmp_path / "results.json").err
