@@ -23,6 +23,7 @@ ARCHITECTURES: dict[str, type[Captioner]] = {
     "lstm": LstmCaptionerForConditionalGeneration,
     "mlaic": MlaicForConditionalGeneration,
 }
+_INPUTS_SAMPLED, _RARELY = 5000, 0.05
 _PROCESSOR_SETTINGS = ("min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
 
@@ -49,8 +50,22 @@ def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Captioner:
         model = ARCHITECTURES[settings.model].from_backbone(backbone, processor, **{**config, **settings.architecture})
     except StrictDataclassError as error:
         raise ValueError(f"The recipe's architecture is not valid: {error}") from error
-    set_decoding(model, settings.decoding)
+    decoding = dict(settings.decoding)
+    if settings.model == "mlaic" and "no_repeat_ngram_size" not in decoding:
+        # Trained on little data, it attends to the same thing twice: "a cat on a bed with a cat".
+        decoding["no_repeat_ngram_size"] = _shortest_unrepeated(processor, train)
+    set_decoding(model, decoding)
     return model
+
+
+def _shortest_unrepeated(processor: CaptioningProcessor, train: Dataset) -> int:
+    """The fewest tokens in a row that training captions rarely say twice; 0 if even four often come again."""
+    captions = processor.token_ids([caption for row in train[:_INPUTS_SAMPLED]["captions"] for caption in row])
+    for size in (2, 3, 4):
+        runs = ([tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)] for ids in captions)
+        if sum(len(set(own)) < len(own) for own in runs) <= _RARELY * len(captions):
+            return size
+    return 0
 
 
 def adjust_model(model: Captioner, settings: Settings) -> Captioner:

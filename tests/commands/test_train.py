@@ -316,6 +316,15 @@ def test_mlaic_says_which_tasks_it_learns(train, captioner, shapes_folder, shape
     assert [path.read_bytes()[:4] for path in (tmp_path / "why").iterdir()] == [b"\x89PNG"]
 
 
+@pytest.mark.parametrize(
+    ("caption", "size"), [("a dog on a bed", 2), ("a red dog on a red bed", 3), ("a b c d a b c d", None)]
+)
+def test_mlaic_avoids_only_repeats_that_its_captions_avoid(train, edited_shapes, tmp_path, caption, size):
+    data = edited_shapes(lambda row: row | {"captions": [caption]})
+    train("--objective", "xe", "--max-steps", 1, "--no-syntax", data=data, kind="mlaic")
+    assert pipeline(tmp_path / "model").model.generation_config.no_repeat_ngram_size == size
+
+
 def test_other_languages_are_trained_on_and_written_back(train, captioner, edited_shapes, shapes, tmp_path):
     data = edited_shapes(
         lambda row: row | {"captions": ["一个红色的圆。" if "red" in row["captions"][0] else "两个图形。"]}
