@@ -3,6 +3,7 @@
 from trainers.arguments import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import Baseline
 from trainers.cross_entropy import CaptionTrainer
+from trainers.kernel_cache import limit_kernel_cache as _limit_kernel_cache
 from trainers.policy_gradient import GPCTrainer, SCSTTrainer
 
 __all__ = [
@@ -14,3 +15,5 @@ __all__ = [
     "SCSTTrainer",
     "SCSTTrainingArguments",
 ]
+
+_limit_kernel_cache()

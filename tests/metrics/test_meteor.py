@@ -75,7 +75,7 @@ def test_it_is_left_out_for_other_scripts_unless_asked_for(fake_java):
 
 def test_without_the_extra_the_remedy_is_named(corpus, monkeypatch):
     monkeypatch.setattr(meteor_process.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(OSError, match=r"captioner\[meteor\]"):
+    with pytest.raises(OSError, match="pip install pycocoevalcap"):
         score(*corpus, "meteor")
 
 
