@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from caption_cli.model_arguments import add_model_arguments, generation_options, load_pipeline
+from caption_cli.table_text import json_line
 
 if TYPE_CHECKING:
     from caption_cli.caption_tables import Record
@@ -92,7 +93,7 @@ def _read(pipe: Any, files: list[str], report: Callable[[str], None], progress: 
 
     for file in files:
         try:
-            yield file, pipe.processor.read(file)
+            yield file, pipe.preprocess(file)
         except MediaError as error:
             report(f"{file}: {error.reason}")
             progress.update()
@@ -124,8 +125,6 @@ class _Outputs:
         return bool(kept) and all(output.has(file) for output in kept)
 
     def write(self, record: Record) -> None:
-        from caption_cli.caption_tables import json_line
-
         file, candidates = record["file"], record.get("candidates", [record])
         if self._json:
             _print(json_line(record, ascii_only=(sys.stdout.encoding or "").lower() != "utf-8"))

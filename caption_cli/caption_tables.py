@@ -10,18 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from caption_cli.caption_inputs import identity
+from caption_cli.table_text import file_cell, json_line, text_cell
 
 Record = dict[str, Any]  # "file" and "caption"; with --num-captions also "score" and "candidates".
-
-_FORMULA = r"(?=[\s\"]*[=+\-@＝＋－＠])"
-# Depending on its locale, a spreadsheet also starts a cell after these, quoted or not.
-_CELL_BREAK = r"(?<=[;\t\r\n])"
-
-
-def json_line(record: Record, ascii_only: bool = False) -> str:
-    # Some readers end a line at the first three. Surrogates stand for a file name's bytes that are not UTF-8.
-    line = json.dumps(record, ensure_ascii=ascii_only)
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def open_table(path: Path, num_captions: int | None, *, resume: bool, overwrite: bool) -> "Table":
@@ -119,12 +110,12 @@ class _Csv(Table):
         return ",".join(self._columns()) + "\n"
 
     def _key(self, file: str) -> str:
-        return _file_cell(identity(file))
+        return file_cell(identity(file))
 
     def _line(self, record: Record) -> str:
-        cells = [_file_cell(record["file"])]
+        cells = [file_cell(record["file"])]
         for candidate in record.get("candidates", [record]):
-            cells.append(re.sub(rf"(?:\A|{_CELL_BREAK}){_FORMULA}", "'", candidate["caption"]))
+            cells.append(text_cell(candidate["caption"]))
             cells += [candidate["score"]] if "score" in candidate else []
         cells += [""] * (len(self._columns()) - len(cells))
         text = io.StringIO()
@@ -157,8 +148,3 @@ class _Csv(Table):
         # An unfinished record is dropped, but not the rows that a stray quote has swallowed.
         if '\n"' in text.rstrip('"') or text[:1] not in ("", '"'):
             raise self._foreign("a quote in it is never closed")
-
-
-def _file_cell(file: str) -> str:
-    """`./` keeps a spreadsheet from evaluating the name, and the path valid."""
-    return re.sub(_CELL_BREAK + _FORMULA, "'", re.sub(rf"\A{_FORMULA}", "./", file))

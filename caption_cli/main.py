@@ -16,6 +16,8 @@ COMMANDS = {
     "train": "train a captioner on your pictures or clips",
     "caption": "caption files and folders",
     "evaluate": "caption a split of a data set and score the captions",
+    "study": "compare objectives and numbers of captions, over several seeds",
+    "report": "turn a study or a run into a page with charts, tests and examples",
     "push": "upload a model folder to the Hugging Face Hub",
     "score": "score predictions against references",
     "check": "say what a data set holds, and list its unusable files",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from caption_cli.table_text import json_line
 from dataset_scripts.items import checked_caption, checked_text
 from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, plain, some
 from dataset_scripts.tables import Table, cell_text, read_table
@@ -99,9 +100,7 @@ def write_predictions(path: str | os.PathLike[str], ids: Sequence[str], captions
 
 
 def write_json_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-    # JSON allows the first three raw, but `str.splitlines` would cut a record at them. UTF-8 cannot hold the rest.
-    _write(path, re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", lines))
+    _write(path, "".join(json_line(record) + "\n" for record in records))
 
 
 def _write(path: Path, text: str) -> None:

@@ -42,16 +42,13 @@ def push_folder(
     revision: str | None = None,
     commit_message: str | None = None,
 ) -> None:
-    from modeling_captioning.loading import load_model
+    from trainers.adapting import adapter_for
 
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Give --model the folder that `captioner train` wrote.")
-    model = load_model(folder)
-    model.attached_processor()
+    model = adapter_for(folder, dtype="auto")
     try:
-        commit = model.push_to_hub(
-            repo_id, private=private, token=token, revision=revision, commit_message=commit_message
-        )
+        commit = model.push(repo_id, private=private, token=token, revision=revision, commit_message=commit_message)
     except Exception as error:
         again = ["captioner", "push", "--model", str(folder), "--hub-model-id", repo_id]
         again += ["--private"] * bool(private) + (["--revision", revision] if revision else [])

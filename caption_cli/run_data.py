@@ -3,25 +3,50 @@
 import logging
 from typing import Any
 
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict
+from transformers import PreTrainedModel
 
 from caption_cli.settings import Settings
 from caption_metrics.tokenizers import suggest_tokenizer
+from dataset_scripts import load_captions
 from dataset_scripts.checking import require_usable
 from dataset_scripts.objects import add_objects
-from dataset_scripts.selection import hold_out, keep_captions
+from dataset_scripts.selection import hold_out, keep_captions, keep_inputs, split_off
 from dataset_scripts.supertags import add_supertags
+from model_cards.card import LABEL_SOURCES
 from model_cards.record import portable_id
-from modeling_captioning.modeling_base import Captioner
+from trainers.adapter import Adapter
 from trainers.examples import with_captions
 
 logger = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
+# Runs with different seeds are scored on the same inputs.
+SUBSET_SEED = 0
 
 
-def select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tuple[DatasetDict, Facts]:
-    """The training and validation splits, and what the record says of them. `earlier_run` is that of `--init`."""
+def held_out_rows(train: Dataset, run: Facts) -> list[int]:
+    """The rows of a training split that a recorded run validated on."""
+    unseen = set(run.get("held_out", []))
+    return [row for row, name in enumerate(train["id"][:]) if portable_id(name) in unseen] if unseen else []
+
+
+def read_data(source: str, read_options: dict[str, Any], settings: Settings) -> DatasetDict:
+    # COCO's object labels are slow to read, and only MLAIC has a use for them.
+    return load_captions(source, **({} if settings.model == "mlaic" else {"instances": ["none"]}) | read_options)
+
+
+def training_data(data: DatasetDict, settings: Settings, start: Adapter | None) -> tuple[DatasetDict, Facts]:
+    """The training and validation splits, and what the record says of them."""
+    earlier_run = start.record().get("run", {}) if start else {}
+    data, facts = _select_data(data, settings, earlier_run)
+    if settings.model == "mlaic":
+        data, task_facts = _add_task_labels(data, settings, start.model if start else None, earlier_run)
+        facts |= task_facts
+    return data, facts
+
+
+def _select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tuple[DatasetDict, Facts]:
     data, skipped = require_usable(data, settings.skip_unusable)
     if "train" not in data:
         raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
@@ -29,16 +54,15 @@ def select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tu
     if "validation" in data and any(data["validation"]["captions"][:]):
         validation = with_captions(data["validation"], "validation")
     else:
-        names, unseen = [portable_id(name) for name in train["id"][:]], set(earlier_run.get("held_out", []))
-        if unseen and unseen < set(names):  # The starting model has trained on all the others.
-            train, validation = (
-                train.select([row for row, name in enumerate(names) if (name in unseen) == side])
-                for side in (False, True)
-            )
+        unseen = held_out_rows(train, earlier_run)
+        if 0 < len(unseen) == len(earlier_run["held_out"]) < len(train):  # The starting model trained on the others.
+            train, validation = split_off(train, unseen)
         else:
             train, validation = hold_out(train, settings.seed)
         held_out = [portable_id(name) for name in validation["id"][:]]
         logger.info("There is no validation split, so %d inputs are held out of training.", len(held_out))
+    train = keep_inputs(train, settings.train_inputs, settings.seed)
+    validation = keep_inputs(validation, settings.validation_inputs, SUBSET_SEED)
     if settings.captions_per_image:
         train = keep_captions(train, settings.captions_per_image, settings.seed)
     earlier = earlier_run.get("settings", {}).get("captions_per_image")
@@ -46,15 +70,15 @@ def select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tu
         logger.warning(
             "%s was trained on %s caption(s) of each input, and this run uses %s. For a re-K result, give the same "
             "--captions-per-image and --seed to both.",
-            *(settings.init, earlier or "all", settings.captions_per_image or "all"),
+            *(settings.init or "The warm-up", earlier or "all", settings.captions_per_image or "all"),
         )
     captions = sum(map(len, train["captions"][:]))
     logger.info("Training on %d inputs with %d captions; validating on %d.", len(train), captions, len(validation))
     return DatasetDict(train=train, validation=validation), {"held_out": held_out, "skipped": skipped}
 
 
-def add_task_labels(
-    data: DatasetDict, settings: Settings, start: Captioner | None, earlier_run: Facts
+def _add_task_labels(
+    data: DatasetDict, settings: Settings, start: PreTrainedModel | None, earlier_run: Facts
 ) -> tuple[DatasetDict, Facts]:
     """Leaves the columns `objects` and `tags` in the data for just those tasks that MLAIC is to learn."""
     facts: Facts = {}
@@ -91,7 +115,7 @@ def add_task_labels(
             data["validation"], _ = add_supertags(data["validation"], settings.tag_file)
         except ValueError:
             logger.info("%s does not cover the validation captions, so tag accuracy is not shown.", settings.tag_file)
-    for task, label in (("objects", "Object labels"), ("tags", "Source of the model-labelled supertags")):
+    for task, label in LABEL_SOURCES.items():
         if task in facts:
             logger.info("%s: %s.", label, facts[task]["source"])
     return data, facts

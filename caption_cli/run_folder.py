@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from model_cards.record import parse_record
 from modeling_captioning.model_folder import RECORD_NAME
-from trainers.atomic import remove_folder
+from trainers.atomic import holds_model, remove_folder
 
 RUN_VERSION = 1
 
@@ -28,7 +28,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        return (self.path / "config.json").is_file()
+        return holds_model(self.path)
 
     def record(self) -> dict[str, Any]:
         return parse_record((self.path / RECORD_NAME).read_bytes(), str(self.path / RECORD_NAME))
@@ -59,15 +59,9 @@ class RunFolder:
         saved = self.saved_identity()
         if saved is None:
             return
-        then, now = _flattened({part: saved[part] for part in identity}), _flattened(identity)
-        differences = [
-            _difference(name, then.get(name, "not set"), now.get(name, "not set"))
-            for name in sorted(then.keys() | now.keys())
-            if then.get(name) != now.get(name)
-        ]
-        if differences:
+        if changes := differences({part: saved[part] for part in identity}, identity):
             raise FileExistsError(
-                f"{self.path} holds another run: {'; '.join(differences)}. Give that run's settings and data to resume "
+                f"{self.path} holds another run: {'; '.join(changes)}. Give that run's settings and data to resume "
                 "it, or choose another --output-dir; nothing was changed."
             )
 
@@ -98,6 +92,16 @@ class RunFolder:
                         remove_folder(stage)
                 raise
         remove_folder(self.checkpoints)
+
+
+def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """In words, how two identities differ."""
+    then, now = _flattened(saved), _flattened(given)
+    return [
+        _difference(name, then.get(name, "not set"), now.get(name, "not set"))
+        for name in sorted(then.keys() | now.keys())
+        if then.get(name) != now.get(name)
+    ]
 
 
 def _difference(name: str, then: object, now: object) -> str:

@@ -11,7 +11,7 @@ from caption_cli.settings import Settings
 from dataset_scripts.features import weights_digest
 from dataset_scripts.file_digests import file_digests
 from modeling_captioning.backbones import portable_name
-from modeling_captioning.modeling_base import Captioner
+from trainers.adapter import Adapter
 
 # Arguments that do not change the weights, and so may change when a run is resumed.
 _INCIDENTAL = (
@@ -29,9 +29,9 @@ def settings_identity(settings: Settings) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
-def data_identity(data: DatasetDict, start: Captioner) -> dict[str, str]:
+def data_identity(data: DatasetDict, start: Adapter) -> dict[str, str]:
     """Digests of what training reads. Withheld captions and the test split are no part of it."""
-    digests = {"starting weights": weights_digest(start if start.standardizer.is_fitted else start.encoder)}
+    digests = {"starting weights": weights_digest(start.starting_weights())}
     for split in ("train", "validation"):
         rows = data[split]
         columns = {name: rows[name][:] for name in ("captions", "objects", "tags") if name in rows.column_names}

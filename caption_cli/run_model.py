@@ -1,6 +1,7 @@
 """Makes the model that a run starts from."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,14 +9,19 @@ from datasets import Dataset
 from huggingface_hub.errors import StrictDataclassError
 from transformers import set_seed
 
-from caption_cli.settings import Settings
+from caption_cli.settings import STOCK, STOCK_ONLY, Settings, resolve_settings
 from modeling_captioning import (
     CaptioningProcessor,
     LstmCaptionerForConditionalGeneration,
     MlaicForConditionalGeneration,
 )
+from modeling_captioning.backbones import optional_file, portable_name
 from modeling_captioning.generation import set_decoding
+from modeling_captioning.loading import is_stock, load_model, read_config
 from modeling_captioning.modeling_base import Captioner
+from trainers import StockCaptioner
+from trainers.adapter import Adapter
+from trainers.captioner_adapter import CaptionerAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +33,7 @@ _INPUTS_SAMPLED, _RARELY = 5000, 0.05
 _PROCESSOR_SETTINGS = ("min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
 
-def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Captioner:
+def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Adapter:
     backbone = str(settings.backbone)
     chosen = {name: value for name in _PROCESSOR_SETTINGS if (value := getattr(settings, name)) is not None}
     processor = CaptioningProcessor.from_backbone(
@@ -55,7 +61,7 @@ def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Captioner:
         # Trained on little data, it attends to the same thing twice: "a cat on a bed with a cat".
         decoding["no_repeat_ngram_size"] = _shortest_unrepeated(processor, train)
     set_decoding(model, decoding)
-    return model
+    return CaptionerAdapter(model)
 
 
 def _shortest_unrepeated(processor: CaptioningProcessor, train: Dataset) -> int:
@@ -68,8 +74,42 @@ def _shortest_unrepeated(processor: CaptioningProcessor, train: Dataset) -> int:
     return 0
 
 
-def adjust_model(model: Captioner, settings: Settings) -> Captioner:
-    """Applies to the model of `--init` the settings that a trained model can still take."""
+def settings_for(flags: dict[str, Any]) -> Settings:
+    """Resolves the flags in the light of what `--init` holds."""
+    if not (init := flags.get("init")):
+        return resolve_settings(flags)
+    if is_stock(init):
+        return resolve_settings(flags, STOCK)
+    config = read_config(init)
+    if "backbone" in flags and portable_name(flags["backbone"]) == config.get("backbone_name"):
+        flags = {name: value for name, value in flags.items() if name != "backbone"}
+    names = {model.config_class.model_type: name for name, model in ARCHITECTURES.items()}
+    return resolve_settings(flags, names[config["model_type"]])
+
+
+def start_of(settings: Settings) -> str:
+    """Which defaults suit the run, as its model's adapter will also say."""
+    if settings.model != STOCK:
+        return "scratch"
+    return "lora" if settings.lora_rank or optional_file(str(settings.init), "adapter_config.json") else "pretrained"
+
+
+def load_start(source: str | Path, settings: Settings) -> Adapter:
+    """A trained model, with those of the settings that it can still take."""
+    adapter: Adapter
+    if settings.model == STOCK:
+        set_seed(settings.seed)  # New LoRA weights are random.
+        options = {name: getattr(settings, name) for name in (*STOCK_ONLY, "max_caption_length")}
+        adapter = StockCaptioner(source, train_backbone=bool(settings.train_backbone), **options)
+    else:
+        adapter = CaptionerAdapter(_adjusted(load_model(source, torch.float32), settings))
+    if settings.architecture and source == settings.init:
+        logger.warning("The recipe's architecture is not used: %s brings its own.", source)
+    adapter.set_decoding(settings.decoding)
+    return adapter
+
+
+def _adjusted(model: Captioner, settings: Settings) -> Captioner:
     if settings.train_backbone is not None:
         model.config.train_backbone = settings.train_backbone
         model.freeze_as_configured()
@@ -78,7 +118,4 @@ def adjust_model(model: Captioner, settings: Settings) -> Captioner:
         processor.max_caption_length = settings.max_caption_length
         model.attach_processor(processor)
         model.generation_config.max_new_tokens = settings.max_caption_length + 1
-    if settings.architecture:
-        logger.warning("The recipe's architecture is not used: %s brings its own.", settings.init)
-    set_decoding(model, settings.decoding)
     return model.to(torch.float32)

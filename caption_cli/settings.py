@@ -21,6 +21,7 @@ _SECTIONS = ("architecture", "decoding", "xe", "rl")
 _XE_FIELDS = {entry.name for entry in dataclasses.fields(CaptionTrainingArguments)}
 _SCST_FIELDS = {entry.name for entry in dataclasses.fields(SCSTTrainingArguments)}
 _GPC_FIELDS = {entry.name for entry in dataclasses.fields(GPCTrainingArguments)}
+GPC_ONLY = sorted(_GPC_FIELDS - _SCST_FIELDS)
 _ONE_STAGE = {
     "xe_epochs": ("xe", "num_train_epochs"),
     "rl_epochs": ("rl", "num_train_epochs"),
@@ -32,6 +33,9 @@ _ONE_STAGE = {
     **{name: ("rl", name) for name in _GPC_FIELDS - _XE_FIELDS},
 }
 _FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
+STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
+# What `Settings.model` is for a model of transformers.
+STOCK = "stock"
 _MLAIC_ONLY = ("objects", "detector", "syntax", "tag_file")
 
 
@@ -44,6 +48,8 @@ class Settings:
     backbone: str | None = None
     init: str | None = None
     captions_per_image: int | None = None
+    train_inputs: int | None = None
+    validation_inputs: int | None = None
     skip_unusable: bool = False
     tokenizer: str = "word"
     min_count: int | None = None
@@ -52,6 +58,10 @@ class Settings:
     resize: str | None = None
     num_frames: int | None = None
     train_backbone: bool | None = None
+    prompt: str | None = None
+    image_processor: dict[str, Any] | None = None
+    lora_rank: int | None = None
+    merge_lora: bool | None = None
     objects: str = "auto"
     detector: str | None = None
     syntax: bool | None = None
@@ -99,13 +109,17 @@ def resolve_settings(flags: dict[str, Any], init_model: str | None = None) -> Se
     recipe = _checked_recipe(flags["recipe"]) if "recipe" in flags else {}
     model = flags.get("model") or recipe.get("model") or init_model or "lstm"
     settings = Settings()
-    for layer in (_checked_recipe(model), recipe, {name: value for name, value in flags.items() if name != "recipe"}):
+    defaults = {"model": STOCK, "batch_size": 8} if model == STOCK else _checked_recipe(model)
+    for layer in (defaults, recipe, {name: value for name, value in flags.items() if name != "recipe"}):
         settings.apply(layer)
     if init_model not in (None, model):
-        raise ValueError(f"--init {settings.init} is an {init_model} model, not {model}. Leave out --model or --init.")
+        kind = "a transformers" if init_model == STOCK else f"an {init_model}"
+        raise ValueError(f"--init {settings.init} is {kind} model, not {model}. Leave out --model or --init.")
+    if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
+        settings.objective = "scst"
     _refuse_contradictions(settings, flags)
     if settings.objective == "scst":
-        settings.rl = {name: value for name, value in settings.rl.items() if name not in _GPC_FIELDS - _SCST_FIELDS}
+        settings.rl = {name: value for name, value in settings.rl.items() if name not in GPC_ONLY}
     return settings
 
 
@@ -113,7 +127,9 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
     unused = [
         (settings.init is not None, _FIXED_BY_INIT, "--init brings its own backbone, vocabulary and preprocessing"),
         (settings.model != "mlaic", _MLAIC_ONLY, "it needs --model mlaic"),
-        (settings.objective != "gpc", sorted(_GPC_FIELDS - _SCST_FIELDS), "it needs --objective gpc"),
+        (settings.model != STOCK, STOCK_ONLY, "it needs a model of transformers as --init"),
+        (settings.objective != "scst", ["baseline"], "it needs --objective scst"),
+        (settings.objective != "gpc", GPC_ONLY, "it needs --objective gpc"),
         (settings.syntax is False, ["tag_file"], "--no-syntax switches the tags off"),
         (settings.objects != "detector", ["detector"], "it needs --objects detector"),
         (True, ["resume_from_checkpoint"], "running the same command again resumes by itself"),

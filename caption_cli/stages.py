@@ -5,7 +5,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from caption_cli.settings import Settings
+from caption_cli.settings import STOCK, Settings
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
 
 TRAINERS: dict[str, type[CaptionTrainer]] = {"xe": CaptionTrainer, "scst": SCSTTrainer, "gpc": GPCTrainer}
@@ -15,11 +15,12 @@ _FEWEST_STEPS = {"xe": 600, "rl": 100}
 _MOST_EPOCHS = {"xe": 100, "rl": 20}
 
 
-def stage_arguments(settings: Settings, objective: str, folder: Path) -> CaptionTrainingArguments:
+def stage_arguments(settings: Settings, objective: str, folder: Path, start: str) -> CaptionTrainingArguments:
     values = dict(settings.xe if objective == "xe" else settings.rl)
     batch_size = values.pop("batch_size", None)
     # The command uploads the finished model itself.
     args = TRAINERS[objective].arguments_class(**{**values, "output_dir": str(folder), "push_to_hub": False})
+    args.use_defaults_for(start)
     if batch_size is not None:
         parts = args.world_size * args.gradient_accumulation_steps
         if batch_size % parts:
@@ -31,20 +32,23 @@ def stage_arguments(settings: Settings, objective: str, folder: Path) -> Caption
     backbone_rate = settings.xe.get("backbone_learning_rate")
     if objective != "xe" and backbone_rate is not None and args.backbone_learning_rate is None:
         # The backbone's rate falls with the decoder's.
-        xe_rate = settings.xe.get("learning_rate") or CaptionTrainingArguments.learning_rate
+        xe_rate = settings.xe.get("learning_rate") or stage_arguments(settings, "xe", folder, start).learning_rate
         args.backbone_learning_rate = backbone_rate * args.learning_rate / xe_rate
     return args
 
 
 def fit_epochs_to_data(args: CaptionTrainingArguments, settings: Settings, objective: str, train: Dataset) -> None:
     stage = "xe" if objective == "xe" else "rl"
-    if "num_train_epochs" in getattr(settings, stage):
+    if "num_train_epochs" in getattr(settings, stage) or settings.model == STOCK:
         return
-    counts = [len(captions) for captions in train["captions"][:]]
-    examples = sum(math.ceil(count / args.captions_per_example) for count in counts) if stage == "xe" else len(counts)
-    steps = math.ceil(
-        examples / (args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps)
-    )
+    steps = steps_per_epoch(args, objective, [len(captions) for captions in train["captions"][:]])
     args.num_train_epochs = max(
         args.num_train_epochs, min(_MOST_EPOCHS[stage], math.ceil(_FEWEST_STEPS[stage] / steps))
+    )
+
+
+def steps_per_epoch(args: CaptionTrainingArguments, objective: str, caption_counts: list[int]) -> int:
+    by_input = (math.ceil(count / args.captions_per_example) if objective == "xe" else 1 for count in caption_counts)
+    return math.ceil(
+        sum(by_input) / (args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from caption_cli.data_arguments import add_data_arguments, data_options
 from caption_cli.model_arguments import quiet_transformers
-from caption_cli.train_flags import add_setting_flags
+from caption_cli.train_flags import add_setting_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,21 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser)
     parser.epilog = (
         "Any flag of transformers.TrainingArguments works too, such as --learning-rate, --seed, --bf16, --report-to "
-        "and --push-to-hub, as do --reward, --num-samples, --m-l, --m-m, --m-h and --backbone-learning-rate. "
-        "Run the same command again to resume."
+        "and --push-to-hub, as do --reward, --num-samples, --baseline, --kl-weight, --m-l, --m-m, --m-h and "
+        "--backbone-learning-rate. Run the same command again to resume."
     )
     parser.set_defaults(trainer_flags=[])
 
 
 def run(args: argparse.Namespace) -> int:
     from caption_cli.run import train
-    from caption_cli.settings import read_flags
 
     quiet_transformers()
-    own = argparse.ArgumentParser(add_help=False)
-    add_setting_flags(own)
-    given = {action.dest: getattr(args, action.dest) for action in own._actions if action.dest in args}
-    record = train(args.data, data_options(args), args.output_dir, {**read_flags(args.trainer_flags), **given})
+    record = train(args.data, data_options(args), args.output_dir, given_flags(args))
     if record is not None:
         print(validation_table(record))
         model = shlex.quote(str(args.output_dir))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,15 +95,20 @@ def _read_ahead(batches: list[dict[str, str]], processor: CaptioningProcessor) -
 
 def _cache_key(model: Captioner, processor: CaptioningProcessor) -> str:
     encoder = model.encoder
-    architecture = {
-        name: value
-        for name, value in encoder.backbone.config.to_dict().items()
-        if not name.startswith("_") and name not in _CONFIG_KEYS_WITHOUT_EFFECT
-    }
-    settings = [architecture, encoder.pooling, encoder.grid_size, processor.pixel_settings()]
+    settings = [architecture_of(encoder.backbone), encoder.pooling, encoder.grid_size, processor.pixel_settings()]
+    settings += ["stages"] * encoder.pool_stages
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     digest.update(weights_digest(encoder).encode())
     return f"v{_CACHE_VERSION}-{digest.hexdigest()}"
+
+
+def architecture_of(backbone: Any) -> dict[str, Any]:
+    settings = backbone.config.to_dict() if hasattr(backbone, "config") else {}
+    return {
+        name: value
+        for name, value in sorted(settings.items())
+        if not name.startswith("_") and name not in _CONFIG_KEYS_WITHOUT_EFFECT
+    }
 
 
 def weights_digest(module: torch.nn.Module) -> str:

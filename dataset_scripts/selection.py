@@ -1,6 +1,7 @@
 """Seeded choices among captions and inputs: the paper's re-K setting, and a held-out validation set."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import TypeVar
 
 from datasets import Dataset, DatasetDict
@@ -47,7 +48,21 @@ def hold_out(train: Dataset, seed: int) -> tuple[Dataset, Dataset]:
             f"There is no validation split, and {len(train)} inputs in {len(groups)} group(s) are too few to hold "
             f"{_FEWEST_HELD_OUT} out. Add inputs with captions, or give a validation split."
         )
-    return train.select(sorted(set(range(len(train))) - set(held))), train.select(sorted(held))
+    return split_off(train, held)
+
+
+def split_off(dataset: Dataset, rows: Iterable[int]) -> tuple[Dataset, Dataset]:
+    """The other rows, and `rows`."""
+    chosen = set(rows)
+    return dataset.select(sorted(set(range(len(dataset))) - chosen)), dataset.select(sorted(chosen))
+
+
+def keep_inputs(dataset: Dataset, count: int | None, seed: int) -> Dataset:
+    """At most `count` inputs, chosen by the seed and their ids. A smaller choice is part of a larger one."""
+    if count is None or count >= len(dataset):
+        return dataset
+    lots = [_lot(seed, f"input {name}") for name in dataset["id"][:]]
+    return dataset.select(sorted(sorted(range(len(lots)), key=lots.__getitem__)[:count]))
 
 
 def with_column(dataset: Dataset, name: str, values: list, feature: object = None) -> Dataset:

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from model_cards.stock_usage import stock_usage
 from modeling_captioning.hub_upload import MODEL_PLACEHOLDER
 
 _ARCHITECTURES = {
@@ -21,6 +22,7 @@ _ARCHITECTURES = {
 }
 _TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
 _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
+LABEL_SOURCES = {"objects": "Object labels", "tags": "Source of the model-labelled supertags"}
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _USAGE = f"""```python
 from transformers import pipeline
@@ -37,14 +39,19 @@ Record = dict[str, Any]
 
 def render_card(record: Record) -> str:
     model, stages = record["model"], record["stages"]
-    title, summary = _ARCHITECTURES[model["architecture"]]
     objectives = " and then ".join(as_text(stage["objective"].upper()) for stage in stages)
+    if "base_model" in model:
+        title, usage = "Fine-tuned captioner", stock_usage(model)
+        summary = f"This is {as_text(model['base_model'])}, fine-tuned to caption pictures with {objectives}."
+    else:
+        (title, summary), usage = _ARCHITECTURES[model["architecture"]], _USAGE
+        summary += f" It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}."
     sections = [
         f"---\n{yaml.safe_dump(_metadata(record, title), sort_keys=False)}---",
         f"# {title}",
-        f"{summary} It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}.",
+        summary,
         "## Use",
-        _USAGE,
+        usage,
         *_scores(record),
         *_data(record),
         "## Model",
@@ -65,8 +72,8 @@ def _metadata(record: Record, title: str) -> Record:
         "pipeline_tag": "image-to-text",
         "tags": ["image-captioning", record["model"]["architecture"], last["objective"]],
     }
-    if _HUB_ID.fullmatch(record["model"]["backbone"]):
-        metadata["base_model"] = record["model"]["backbone"]
+    if _HUB_ID.fullmatch(base := record["model"].get("base_model") or record["model"]["backbone"]):
+        metadata["base_model"] = base
     if validation := last["validation"]:
         name = last["data"]["name"] or "unnamed"
         metrics = [
@@ -135,7 +142,7 @@ def _data(record: Record) -> list[str]:
         paragraphs.append(f"The data had no validation split, so {len(held_out):,} inputs were held out.")
     if skipped := sum(run.get("skipped", {}).values()):
         paragraphs.append(f"{skipped:,} unusable files were skipped.")
-    for key, label in [("objects", "Object labels"), ("tags", "Source of the model-labelled supertags")]:
+    for key, label in LABEL_SOURCES.items():
         if run.get(key):
             paragraphs.append(f"{label}: {as_text(run[key]['source'])}.")
     return paragraphs
@@ -157,15 +164,16 @@ def _training_table(stages: list[Record]) -> str:
 
 def _limits(record: Record) -> str:
     model, inputs = record["model"], record["stages"][-1]["data"]["inputs"]
+    seen, included = ("was fine-tuned on", "base model") if "base_model" in model else ("has seen", "backbone")
     limits = [
-        f"It has seen {inputs:,} inputs. It describes anything else in their terms, and gives no sign of doubt.",
+        f"It {seen} {inputs:,} inputs. It describes anything else in their terms, and gives no sign of doubt.",
         "It can name things that are not there, and it repeats the biases of its training captions, such as guesses "
         "about a person's gender or age.",
         f"Its captions have about {model['max_caption_length']} tokens at most.",
     ]
-    if model["tokenizer"] == "word":
+    if model.get("tokenizer") == "word":
         limits.append(f"It writes in lower case, without punctuation, from a vocabulary of {model['vocabulary']:,}.")
-    limits.append("It includes the backbone's weights, so the backbone's licence applies, as do the data's terms.")
+    limits.append(f"It uses the {included}'s weights, so the {included}'s licence applies, as do the data's terms.")
     return "\n".join(f"- {limit}" for limit in limits)
 
 

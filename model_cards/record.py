@@ -14,9 +14,11 @@ RECORD_VERSION = 1
 def record_of(model: FolderModel) -> dict[str, Any]:
     """The record of a model's training so far."""
     saved = model.description().get(RECORD_NAME)
-    if saved is None:
-        return {"format_version": RECORD_VERSION, "stages": []}
-    return parse_record(saved, f"{model.name_or_path}/{RECORD_NAME}")
+    return new_record() if saved is None else parse_record(saved, f"{model.name_or_path}/{RECORD_NAME}")
+
+
+def new_record() -> dict[str, Any]:
+    return {"format_version": RECORD_VERSION, "stages": []}
 
 
 def parse_record(content: bytes, name: str) -> dict[str, Any]:
@@ -32,8 +34,12 @@ def parse_record(content: bytes, name: str) -> dict[str, Any]:
 
 def attach_record(model: FolderModel, record: dict[str, Any]) -> None:
     """Gives a model the record and the card that it will be saved with."""
+    model.attach_description(description_files(record))
+
+
+def description_files(record: dict[str, Any]) -> dict[str, bytes]:
     content = json.dumps(record, indent=1, default=str)
-    model.attach_description({RECORD_NAME: content.encode(), CARD_NAME: render_card(record).encode(errors="replace")})
+    return {RECORD_NAME: content.encode(), CARD_NAME: render_card(record).encode(errors="replace")}
 
 
 def portable_id(name: str) -> str:

@@ -44,7 +44,8 @@ def load_backbone(name: str | Path) -> tuple[PreTrainedModel, bool]:
 def read_backbone_config(name: str | Path) -> PreTrainedConfig:
     """The configuration of a vision model, or of the vision tower of a model such as SigLIP."""
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with quiet_loading():
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"Cannot load the backbone {name}: {str(error).splitlines()[0]} Give the Hub id or the folder of a "

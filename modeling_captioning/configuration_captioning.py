@@ -33,6 +33,7 @@ class CaptionerConfig(PreTrainedConfig):
         backbone_name: Where the backbone's weights came from, for the model card.
         feature_size: Channels of the backbone's output.
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
+        stage_sizes: Channels of each stage, if the feature joins several stages of the backbone.
         train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
         shared_embedding: The output layer's weights also embed the words. By default, the LSTM captioner's do
             if `embedding_size` equals `hidden_size`.
@@ -49,6 +50,7 @@ class CaptionerConfig(PreTrainedConfig):
     backbone_name: str | None = None
     feature_size: int = 2048
     pooling: Literal["pooler", "first", "mean"] = "pooler"
+    stage_sizes: list[int] | None = None
     train_backbone: bool = False
     vocab_size: int = 10000
     pad_token_id: int = 0
@@ -95,6 +97,8 @@ class CaptionerConfig(PreTrainedConfig):
                 raise ValueError(f"{name} is {value}, but it is a probability: use at least 0 and less than 1.")
             if name.endswith("_size") and value < 1:
                 raise ValueError(f"{name} is {value}, but it must be 1 or more.")
+            if name.endswith("_scale") and not value > 0:
+                raise ValueError(f"{name} is {value}, but it must be above 0.")
             if name.endswith("_weight") and value < 0:
                 raise ValueError(f"{name} is {value}, but a loss weight must be 0 or more.")
 
@@ -113,9 +117,18 @@ def _backbone_config(model_type: str, **settings: Any) -> PreTrainedConfig:
 
 @strict
 class LstmCaptionerConfig(CaptionerConfig):
-    """The captioner of Chen et al. (2021): one pooled feature starts an LSTM. See `CaptionerConfig` for the rest."""
+    """The captioner of Chen et al. (2021): one pooled feature starts an LSTM. See `CaptionerConfig` for the rest.
+
+    Args:
+        feature_skip: The first state also goes, through a linear layer, to the output at every step. With few
+            captions an LSTM does not learn to remember the picture.
+        feature_scale: Multiplies the standardised feature. Below 1, it keeps a wide feature from saturating the state.
+    """
 
     model_type = "lstm-captioner"
+
+    feature_skip: bool = False
+    feature_scale: float | int = 1.0
 
 
 @strict

@@ -19,8 +19,12 @@ def decode(
     samples: int = 0,
     greedy: bool = False,
     constraints: Constraints | None = None,
+    chances: Tensor | None = None,
 ) -> Decoded:
-    """Writes, for each input of a first state, `samples` sampled captions and then, if asked, the greedy one."""
+    """Writes, for each input of a first state, `samples` sampled captions and then, if asked, the greedy one.
+
+    `chances` (captions, steps, 2) are the uniform numbers that decide the samples.
+    """
     config, width, device = model.config, samples + greedy, state.slots.device
     state = state.fan_out(width)
     words = torch.full((len(state.slots), max_steps + 1), config.pad_token_id, device=device)
@@ -29,7 +33,8 @@ def decode(
     scores = torch.zeros(len(words), device=device)
     ended = torch.zeros(len(words), dtype=torch.bool, device=device)
     # Drawn ahead, so that a caption does not depend on when the others end.
-    chances = torch.rand(len(words), max_steps, 2, device=device) if samples else None
+    if samples and chances is None:
+        chances = torch.rand(len(words), max_steps, 2, device=device)
 
     for position in range(max_steps):
         rows = state.slots

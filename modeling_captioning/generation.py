@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from .beam_search import beam_search
+from .consensus import by_consensus
 from .decoder_state import Decoded, DecoderState, StepwiseModel
 from .decoding import Constraints, decode
 
@@ -31,6 +32,7 @@ _DEFAULTS: dict[str, Any] = {
     "top_p": 1.0,
     "num_beams": 1,
     "length_penalty": 1.0,
+    "consensus_samples": 0,
     "num_return_sequences": 1,
     "no_repeat_ngram_size": 0,
     "repetition_penalty": 1.0,
@@ -38,15 +40,26 @@ _DEFAULTS: dict[str, Any] = {
     "return_dict_in_generate": False,
 }
 _WITHOUT_EFFECT = {"bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"}
-_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "top_k": 0}
+_LEAST = {
+    "max_new_tokens": 1,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_new_tokens": 0,
+    "top_k": 0,
+    "consensus_samples": 0,
+}
 
 
 def resolve_options(
     saved: GenerationConfig, given: GenerationConfig | None, overrides: dict[str, Any]
 ) -> dict[str, Any]:
     """Merges the model's settings, a caller's config and a caller's arguments, the later over the earlier."""
+    return merged_options([saved.to_diff_dict(), given.to_diff_dict() if given else {}, overrides])
+
+
+def merged_options(layers: list[dict[str, Any]]) -> dict[str, Any]:
     options = copy.copy(_DEFAULTS)
-    for layer in (saved.to_diff_dict(), given.to_diff_dict() if given else {}, overrides):
+    for layer in layers:
         chosen = {
             name: value
             for name, value in layer.items()
@@ -60,6 +73,8 @@ def resolve_options(
             options["num_beams"] = 1
         if chosen.get("num_beams", 1) > 1:
             options["do_sample"] = False
+        if chosen.get("do_sample") or chosen.get("num_beams") == 1:
+            options["consensus_samples"] = 0
         options.update(chosen)
     if options["max_new_tokens"] is None:
         options["max_new_tokens"] = options["max_length"] - 1
@@ -90,6 +105,8 @@ def _refuse_impossible(options: dict[str, Any]) -> None:
         raise ValueError(f"top_p is {options['top_p']}, but it is a probability: use at most 1.")
     if options["do_sample"] and options["num_beams"] > 1:
         raise ValueError("Decoding either samples or searches: set do_sample=False or num_beams=1.")
+    if options["consensus_samples"] and options["num_beams"] == 1:
+        raise ValueError("consensus_samples picks among the captions of beam search: set num_beams to 2 or more.")
     if not options["do_sample"] and options["num_return_sequences"] > options["num_beams"]:
         raise ValueError(
             f"num_return_sequences is {options['num_return_sequences']}, but num_beams is {options['num_beams']}. "
@@ -103,6 +120,8 @@ def describe_decoding(options: dict[str, Any]) -> str:
         kind, shown = "sampling", ["temperature", "top_k", "top_p"]
     elif options["num_beams"] > 1:
         kind, shown = f"beam {options['num_beams']}, length penalty {options['length_penalty']:g}", []
+        if options["consensus_samples"]:
+            kind += f", consensus with {options['consensus_samples']} samples"
     else:
         kind, shown = "greedy", []
     shown += ["no_repeat_ngram_size", "repetition_penalty"]
@@ -116,7 +135,11 @@ def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, An
         return decode(model, state, steps, samples=returned, constraints=constraints)
     if options["num_beams"] == 1:
         return decode(model, state, steps, greedy=True, constraints=constraints)
-    return beam_search(model, state, steps, options["num_beams"], returned, options["length_penalty"], constraints)
+    beams, samples = options["num_beams"], options["consensus_samples"]
+    found = beam_search(
+        model, state, steps, beams, beams if samples else returned, options["length_penalty"], constraints
+    )
+    return by_consensus(model, state, found, samples, steps, returned) if samples else found
 
 
 def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> Constraints:

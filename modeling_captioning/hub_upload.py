@@ -45,7 +45,7 @@ def _complete_card(path: Path, repo_id: str, tags: list[str]) -> None:
     if not path.exists():
         return
     text = path.read_text(encoding="utf-8")
-    path.write_text(text.replace(f'model="{MODEL_PLACEHOLDER}"', f'model="{repo_id}"'), encoding="utf-8")
+    path.write_text(text.replace(f'"{MODEL_PLACEHOLDER}"', f'"{repo_id}"', 1), encoding="utf-8")
     if tags:
         card = ModelCard.load(path)
         card.data.tags = list(dict.fromkeys([*(card.data.tags or []), *tags]))

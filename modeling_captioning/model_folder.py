@@ -12,9 +12,11 @@ from .backbones import optional_file, quiet_loading
 from .hub_upload import upload_saved
 from .portable_code import save_code
 from .processing_captioning import CaptioningProcessor
+from .token_cider import NgramFrequencies
 
 CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
+_NGRAMS_NAME = "ngram_frequencies.safetensors"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -41,6 +43,23 @@ class FolderModel(PreTrainedModel):
             for name in _PROCESSOR_FILES:
                 Path(folder, name).write_bytes(self._companions[name])
             return CaptioningProcessor.from_pretrained(folder)
+
+    def fitting_processor(self, given: CaptioningProcessor | None) -> CaptioningProcessor:
+        processor = given or self.attached_processor()
+        if len(processor.tokenizer) != self.config.vocab_size:
+            raise ValueError(
+                f"The processor has {len(processor.tokenizer)} tokens and the model {self.config.vocab_size}. "
+                "Leave it out to use the one that was saved with the model."
+            )
+        return processor
+
+    def attach_ngram_frequencies(self, frequencies: NgramFrequencies) -> None:
+        self._companions[_NGRAMS_NAME] = frequencies.to_bytes()
+
+    def ngram_frequencies(self) -> NgramFrequencies | None:
+        """Those of the training captions, once the model has been trained."""
+        content = self._companions.get(_NGRAMS_NAME)
+        return None if content is None else NgramFrequencies.from_bytes(content)
 
     def attach_description(self, files: dict[str, bytes]) -> None:
         """Takes a card and a training record, which are saved with the model until its weights change."""
@@ -70,12 +89,19 @@ class FolderModel(PreTrainedModel):
         except SafetensorError as error:
             raise ValueError(f"The weights in {source} are damaged ({error}). Copy the folder again.") from error
         _refuse_faulty_weights(source, report)
-        paths = {
-            name: optional_file(source, name, **hub_options) for name in (*_PROCESSOR_FILES, CARD_NAME, RECORD_NAME)
-        }
-        model.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
+        model.read_companions(source, **hub_options)
         model.freeze_as_configured()
         return (model, report) if output_loading_info else model
+
+    def read_companions(self, source: str | Path, **hub_options: Any) -> None:
+        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, CARD_NAME, RECORD_NAME)
+        paths = {name: optional_file(source, name, **hub_options) for name in names}
+        self.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
+
+    def write_companions(self, folder: Path) -> None:
+        lasting = {name: content for name, content in self._companions.items() if name not in (CARD_NAME, RECORD_NAME)}
+        for name, content in {**lasting, **self.description()}.items():
+            (folder / name).write_bytes(content)
 
     def freeze_as_configured(self) -> None:
         self.encoder.backbone.requires_grad_(self.config.train_backbone)
@@ -87,9 +113,7 @@ class FolderModel(PreTrainedModel):
             return
         folder = Path(save_directory)
         save_code(folder)
-        processor_files = {name: self._companions[name] for name in _PROCESSOR_FILES if name in self._companions}
-        for name, content in {**processor_files, **self.description()}.items():
-            (folder / name).write_bytes(content)
+        self.write_companions(folder)
         self._name_code_in_config()
         repo_id = kwargs.pop("repo_id", folder.name)
         hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}

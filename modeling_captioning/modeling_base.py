@@ -63,8 +63,10 @@ class Captioner(FolderModel, GenerationMixin):
     def __init__(self, config: CaptionerConfig) -> None:
         super().__init__(config)
         backbone = build_backbone(config.vision_config, with_pooler=config.pooling == "pooler")
-        self.encoder = VisionEncoder(backbone, config.pooling, getattr(config, "grid_size", None))
-        self.standardizer = Standardizer(config.feature_size)
+        self.encoder = VisionEncoder(
+            backbone, config.pooling, getattr(config, "grid_size", None), bool(config.stage_sizes)
+        )
+        self.standardizer = Standardizer(config.feature_size, config.stage_sizes)
         if not config.shared_embedding:
             self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
         self.word_head = nn.Linear(config.hidden_size, config.vocab_size)
@@ -75,10 +77,15 @@ class Captioner(FolderModel, GenerationMixin):
 
     @classmethod
     def from_backbone(cls, backbone: str | Path, processor: CaptioningProcessor, **settings: Any) -> Self:
-        """An untrained captioner on a pretrained vision model. `settings` are those of the model's config."""
+        """An untrained captioner on a pretrained vision model. `settings` are those of the model's config.
+
+        With `pool_stages=True`, the LSTM captioner also reads the backbone's earlier stages, which keep the colours
+        and textures that a classifier's last stage has learnt to ignore.
+        """
         vision, lacks_pooler = load_backbone(backbone)
         grid = hasattr(cls.config_class, "grid_size")
-        found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid)
+        pool_stages = settings.pop("pool_stages", False)
+        found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid, pool_stages)
         tokenizer = processor.tokenizer
         special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos", "unk")}
         known = {"backbone_name": portable_name(backbone), "vocab_size": len(tokenizer), **special, **found}

@@ -22,14 +22,17 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         super().__init__(config)
         self.projection = nn.Linear(config.feature_size, config.hidden_size)
         self.lstm = nn.LSTM(config.embedding_size, config.hidden_size, batch_first=True)
+        if config.feature_skip:
+            self.skip = nn.Linear(config.hidden_size, config.hidden_size)
         self.post_init()
 
     def start(self, features: Tensor) -> DecoderState:
-        features = self.feature_dropout(self.standardizer(features))
+        features = self.feature_dropout(self.standardizer(features) * self.config.feature_scale)
         cell = linear(features, self.projection.weight, self.projection.bias).to(features.dtype)
         weight_ih, weight_hh, bias_ih, bias_hh = self.lstm.parameters()
         layers = {"input": StepLinear(weight_ih, bias_ih + bias_hh), "recurrent": LoopLinear(weight_hh)}
-        return self._first_state(layers, context=(), memory=(cell.tanh(), cell))
+        hidden = cell.tanh()
+        return self._first_state(layers, (self.skip(hidden),) if self.config.feature_skip else (), (hidden, cell))
 
     def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
         return state.layers["input"](self.embed_words(words))
@@ -37,7 +40,8 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
         hidden, cell = state.memory
         hidden, cell = lstm_update(fed + state.layers["recurrent"](hidden), cell)
-        return (hidden,), replace(state, memory=(hidden, cell))
+        output = hidden + state.context[0][state.inputs] if state.context else hidden
+        return (output,), replace(state, memory=(hidden, cell))
 
     def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
         # A CPU gains most from skipping the padding, and an accelerator from a single call.
@@ -47,4 +51,5 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
 
     def _unroll_at_once(self, state: DecoderState, words: Tensor, present: Tensor) -> Readout:
         outputs, _ = self.lstm(self.embed_words(words), tuple(part[None] for part in state.memory))
+        outputs = outputs + state.context[0][state.inputs, None] if state.context else outputs
         return (outputs[present],)

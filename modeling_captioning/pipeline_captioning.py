@@ -35,12 +35,7 @@ class CaptioningPipeline(Pipeline):
 
     def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
         kwargs.pop("local_files_only", None)
-        super().__init__(model=model, processor=processor or model.attached_processor(), **kwargs)
-        if len(self.tokenizer) != model.config.vocab_size:
-            raise ValueError(
-                f"The processor has {len(self.tokenizer)} tokens and the model {model.config.vocab_size}. "
-                "Use the processor that was saved with the model."
-            )
+        super().__init__(model=model, processor=model.fitting_processor(processor), **kwargs)
 
     def _sanitize_parameters(self, generate_kwargs: dict[str, Any] | None = None, **options: Any) -> tuple[dict, ...]:
         options = {**(generate_kwargs or {}), **options}

@@ -28,11 +28,14 @@ class VisionEncoder(nn.Module):
     The backbone always runs in evaluation mode, so an input's features depend neither on its batch nor on chance.
     """
 
-    def __init__(self, backbone: PreTrainedModel, pooling: str, grid_size: int | None = None) -> None:
+    def __init__(
+        self, backbone: PreTrainedModel, pooling: str, grid_size: int | None = None, pool_stages: bool = False
+    ) -> None:
         super().__init__()
         self.backbone = backbone.eval()
         self.pooling = pooling
         self.grid_size = grid_size
+        self.pool_stages = pool_stages
         self.recompute_activations = False
         accepted = inspect.signature(backbone.forward).parameters
         # The first lets a ViT read pictures of another size; the second spares V-JEPA 2 its predictor.
@@ -68,7 +71,7 @@ class VisionEncoder(nn.Module):
     def _encode(self, clips: Tensor) -> Tensor:
         output = self.run_backbone(clips)
         if self.grid_size is None:
-            features = self._pooled(output)
+            features = torch.cat(self.pooled_parts(output), 1)
         else:
             grid = functional.adaptive_avg_pool2d(self.feature_map(output, clips), self.grid_size)
             features = grid.flatten(2).transpose(1, 2)
@@ -80,7 +83,8 @@ class VisionEncoder(nn.Module):
             pixels = clips.expand(-1, frames, -1, -1, -1) if clips.shape[1] == 1 else clips
         else:
             pixels = clips.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return self._fastest_backbone(pixels)(pixels, **self._options)
+        stages = {"output_hidden_states": True} if self.pool_stages else {}
+        return self._fastest_backbone(pixels)(pixels, **self._options, **stages)
 
     def _fastest_backbone(self, pixels: Tensor) -> nn.Module:
         weights = list(self.backbone.parameters())
@@ -91,6 +95,13 @@ class VisionEncoder(nn.Module):
         if self not in _FROZEN or _FROZEN[self][0] != stamp:
             _FROZEN[self] = (stamp, frozen_copy(self.backbone))
         return _FROZEN[self][1]
+
+    def pooled_parts(self, output: Any) -> list[Tensor]:
+        """The pooled output; with `pool_stages`, after the mean activations at each quarter of the backbone's depth."""
+        layers = output.hidden_states if self.pool_stages else ()
+        depths = sorted({(len(layers) - 1) * quarter // 4 for quarter in (1, 2, 3)}) if layers else []
+        means = [layers[depth].mean((2, 3) if layers[depth].ndim == 4 else 1) for depth in depths]
+        return [*means, self._pooled(output)]
 
     def _pooled(self, output: Any) -> Tensor:
         if self.pooling == "pooler":
@@ -124,10 +135,11 @@ class VisionEncoder(nn.Module):
 
 @torch.no_grad()
 def probe_backbone(
-    backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool
+    backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool, pool_stages: bool
 ) -> dict[str, Any]:
     """Runs a backbone once, and returns the settings of `CaptionerConfig` that describe its output."""
-    encoder = VisionEncoder(backbone, "mean")
+    has_stages = backbone.config.model_type != "i3d"
+    encoder = VisionEncoder(backbone, "mean", pool_stages=pool_stages and has_stages and not grid)
     clips = torch.zeros(1, frames if clip_length(backbone.config) else 1, 3, image_size, image_size)
     try:
         output = encoder.run_backbone(clips)
@@ -138,7 +150,8 @@ def probe_backbone(
             encoder.pooling = "first"
         elif getattr(output, "pooler_output", None) is not None:
             encoder.pooling = "pooler"
-        return {"feature_size": encoder._pooled(output).shape[1], "pooling": encoder.pooling}
+        sizes = [part.shape[1] for part in encoder.pooled_parts(output)]
+        return {"feature_size": sum(sizes), "pooling": encoder.pooling, "stage_sizes": sizes if sizes[1:] else None}
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"The {backbone.config.model_type} backbone cannot read {clips.shape[1]} frame(s) of {image_size} pixels a "
@@ -153,18 +166,21 @@ class Standardizer(nn.Module):
     scale: Tensor
     is_fitted: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, stage_sizes: list[int] | None = None) -> None:
         super().__init__()
+        self.stage_sizes = stage_sizes
         self.register_buffer("mean", torch.zeros(channels))
-        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("scale", torch.ones(channels if stage_sizes else ()))
         self.register_buffer("is_fitted", torch.tensor(False))
 
     def fit(self, features: Tensor) -> None:
         features = features.flatten(0, -2).float()
-        # One scale for all channels: a channel that rarely fires would otherwise be blown up.
-        scale = features.var(0, correction=0).mean().sqrt()
+        # One scale for all of a stage's channels: a channel that rarely fires would otherwise be blown up.
+        stages = features.var(0, correction=0).split(self.stage_sizes or features.shape[1])
+        scale = torch.cat([stage.mean().sqrt().expand_as(stage) for stage in stages])
+        scale = scale.where(scale > 0, 1)
         self.mean.copy_(features.mean(0))
-        self.scale.copy_(scale if scale > 0 else torch.ones(()))
+        self.scale.copy_(scale if self.stage_sizes else scale[0])
         self.is_fitted.fill_(True)
 
     def forward(self, features: Tensor) -> Tensor:

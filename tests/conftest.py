@@ -13,6 +13,14 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 # No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
 os.environ["HF_HUB_OFFLINE"] = "1"
+RECIPE = """
+architecture: {embedding_size: 12, hidden_size: 16%s}
+learning_rate: 1e-2
+rl_learning_rate: 1e-2
+xe_epochs: 2
+rl_epochs: 2
+batch_size: 16
+"""
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +54,15 @@ def tiny_backbone(tmp_path_factory):
     ResNetModel(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"size": 24}')
     return folder
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory, tiny_backbone):
+    """Flags that make a run take a moment."""
+    folder = tmp_path_factory.mktemp("recipes")
+    (folder / "lstm.yaml").write_text(RECIPE % "")
+    (folder / "mlaic.yaml").write_text(RECIPE % ", attention_lstm_size: 14, attention_size: 10" + "model: mlaic")
+    return lambda kind="lstm": ["--recipe", folder / f"{kind}.yaml", "--backbone", tiny_backbone]
 
 
 @pytest.fixture(scope="session")

@@ -28,4 +28,4 @@ def test_all_model_code_travels_with_a_saved_model():
     from modeling_captioning.portable_code import code_files
 
     present = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py")}
-    assert present - {file.name for file in code_files()} == {"__init__.py", "loading.py"}
+    assert present - {file.name for file in code_files()} == {"__init__.py", "loading.py", "bundled.py"}

@@ -1,10 +1,11 @@
 """`Trainer` subclasses for captioners: cross-entropy, SCST and GPC."""
 
 from trainers.arguments import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
-from trainers.baselines import Baseline
+from trainers.baselines import Baseline, LeaveOneOut, NoBaseline
 from trainers.cross_entropy import CaptionTrainer
 from trainers.kernel_cache import limit_kernel_cache as _limit_kernel_cache
 from trainers.policy_gradient import GPCTrainer, SCSTTrainer
+from trainers.stock.adapter import StockCaptioner
 
 __all__ = [
     "Baseline",
@@ -12,8 +13,11 @@ __all__ = [
     "CaptionTrainingArguments",
     "GPCTrainer",
     "GPCTrainingArguments",
+    "LeaveOneOut",
+    "NoBaseline",
     "SCSTTrainer",
     "SCSTTrainingArguments",
+    "StockCaptioner",
 ]
 
 _limit_kernel_cache()

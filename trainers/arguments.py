@@ -1,15 +1,36 @@
 """The settings of each trainer."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import TrainingArguments
 
 from caption_metrics.rewards import parse_reward
 from caption_metrics.tokenizers import TOKENIZERS
+from trainers.baselines import NAMED_BASELINES
 
 _UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "neftune_noise_alpha", "prediction_loss_only")
+
+
+# Defaults that depend on what training starts from: random weights, pretrained ones, or pretrained ones under LoRA.
+_STARTS = ("scratch", "pretrained", "lora")
+_XE_DEFAULTS = {
+    "learning_rate": (2e-3, 2e-5, 3e-4),
+    "weight_decay": (0.1, 0.0, 0.0),
+    "label_smoothing_factor": (0.1, 0.0, 0.0),
+    "num_train_epochs": (8.0, 1.0, 1.0),
+    "per_device_train_batch_size": (64, 8, 8),
+    "per_device_eval_batch_size": (32, 8, 8),
+    # A pretrained model may hold layers that a caption does not pass through.
+    "ddp_find_unused_parameters": (False, True, True),
+}
+_RL_DEFAULTS = _XE_DEFAULTS | {
+    "learning_rate": (5e-5, 2e-6, 5e-5),
+    "weight_decay": (0.0, 0.0, 0.0),
+    "num_train_epochs": (4.0, 1.0, 1.0),
+}
+LEAVE_ONE_OUT_SAMPLES = 4
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -18,22 +39,27 @@ def _setting(default: Any, description: str) -> Any:
 
 @dataclass
 class CaptionTrainingArguments(TrainingArguments):
-    """`TrainingArguments` with defaults that suit a captioner. A batch counts examples: see `captions_per_example`."""
+    """`TrainingArguments` with defaults that suit a captioner. A batch counts examples: see `captions_per_example`.
 
-    learning_rate: float = _setting(2e-3, "The peak learning rate.")
-    weight_decay: float = _setting(0.1, "AdamW's weight decay.")
+    A setting that is left at None gets the default that suits the model.
+    """
+
+    _defaults: ClassVar[dict[str, Any]] = _XE_DEFAULTS
+
+    learning_rate: float = _setting(None, "The peak learning rate.")
+    weight_decay: float = _setting(None, "AdamW's weight decay.")
     warmup_steps: float = _setting(0.03, "Steps of warm-up, or below 1 their share of all steps.")
-    label_smoothing_factor: float = _setting(0.1, "The share of each word's target that is spread over all words.")
+    label_smoothing_factor: float = _setting(None, "The share of each word's target that is spread over all words.")
     max_grad_norm: float = _setting(5.0, "The norm to which gradients are clipped.")
-    num_train_epochs: float = _setting(8.0, "An XE epoch visits every caption; an RL epoch every input.")
-    per_device_train_batch_size: int = _setting(64, "Examples in a training batch, on each device.")
-    per_device_eval_batch_size: int = _setting(32, "Inputs in an evaluation batch, on each device.")
+    num_train_epochs: float = _setting(None, "An XE epoch visits every caption; an RL epoch every input.")
+    per_device_train_batch_size: int = _setting(None, "Examples in a training batch, on each device.")
+    per_device_eval_batch_size: int = _setting(None, "Inputs in an evaluation batch, on each device.")
     eval_strategy: str = _setting("epoch", "When to validate: epoch, steps or no.")
     eval_on_start: bool = _setting(True, "Validate before the first step, so that the starting model can win.")
     metric_for_best_model: str | None = _setting("cider_d", "The validation score that picks the model.")
     logging_steps: float = _setting(100, "Steps between log lines.")
     save_total_limit: int | None = _setting(1, "Checkpoints kept. Each also holds the best weights so far.")
-    ddp_find_unused_parameters: bool | None = _setting(False, "Every trainable weight takes part in every step.")
+    ddp_find_unused_parameters: bool | None = _setting(None, "Whether a step may leave weights untouched.")
     ddp_broadcast_buffers: bool | None = _setting(False, "No buffer changes in a training step.")
 
     captions_per_example: int = _setting(1, "Captions of one input that share an XE example, and its encoding.")
@@ -42,6 +68,9 @@ class CaptionTrainingArguments(TrainingArguments):
     scoring_tokenizer: str = _setting("auto", "How scores and rewards cut captions into tokens.")
 
     def __post_init__(self) -> None:
+        self._left_open = [name for name in self._defaults if getattr(self, name) is None]
+        for name in self._left_open:
+            setattr(self, name, self._defaults[name][0])
         self._require("learning_rate", self.learning_rate >= 0, "0 or more")
         self._require("backbone_learning_rate", (self.backbone_learning_rate or 0) >= 0, "0 or more")
         self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "above 0")
@@ -68,6 +97,13 @@ class CaptionTrainingArguments(TrainingArguments):
         self.logging_nan_inf_filter = False
         super().__post_init__()
 
+    def use_defaults_for(self, start: str) -> None:
+        """Settles the settings that were left at None, unless they have been changed since."""
+        for name in self._left_open:
+            if getattr(self, name) == self._defaults[name][0]:
+                setattr(self, name, self._defaults[name][_STARTS.index(start)])
+        self._left_open = []
+
     def _require(self, name: str, holds: object, rule: str) -> None:
         if not holds:
             raise ValueError(f"{name} is {getattr(self, name)!r}, but it must be {rule}.")
@@ -77,20 +113,28 @@ class CaptionTrainingArguments(TrainingArguments):
 class SCSTTrainingArguments(CaptionTrainingArguments):
     """Settings of self-critical training. A batch counts inputs."""
 
-    learning_rate: float = _setting(5e-5, "The peak learning rate.")
-    weight_decay: float = _setting(0.0, "AdamW's weight decay.")
-    num_train_epochs: float = _setting(4.0, "An RL epoch visits every input once.")
+    _defaults: ClassVar[dict[str, Any]] = _RL_DEFAULTS
+
     logging_steps: float = _setting(50, "Steps between log lines.")
 
     reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, or a mix such as cider_d+0.5*bleu_4.")
-    num_samples: int = _setting(1, "Sampled captions that are trained on, for each input.")
+    num_samples: int = _setting(
+        None, "Sampled captions that are trained on, for each input: 1, or 4 for leave-one-out."
+    )
+    baseline: str | None = _setting(None, "In place of the greedy caption's reward: leave-one-out or none.")
+    kl_weight: float = _setting(0.0, "The penalty for each nat by which captions diverge from the starting model's.")
     supervised_weight: float | None = _setting(
         None, "The share of the supervised loss that stays; by default the model's: 0.005 for MLAIC, otherwise 0."
     )
 
     def __post_init__(self) -> None:
         parse_reward(self.reward)
-        self._require("num_samples", self.num_samples >= 1, "1 or more")
+        self._require("baseline", self.baseline in (None, *NAMED_BASELINES), " or ".join(NAMED_BASELINES))
+        among_samples = self.baseline == "leave-one-out"
+        if self.num_samples is None:
+            self.num_samples = LEAVE_ONE_OUT_SAMPLES if among_samples else 1
+        self._require("num_samples", self.num_samples > among_samples, f"{1 + among_samples} or more")
+        self._require("kl_weight", self.kl_weight >= 0, "0 or more")
         self._require("supervised_weight", 0 <= (self.supervised_weight or 0) <= 1, "from 0 to 1")
         super().__post_init__()
 
@@ -104,6 +148,7 @@ class GPCTrainingArguments(SCSTTrainingArguments):
     m_h: int = _setting(1, "The greedy caption, which scores high: 0 or 1.")
 
     def __post_init__(self) -> None:
+        self._require("baseline", self.baseline is None, "left out: GPC is a baseline, so use SCST with another")
         self._require("m_l", self.m_l >= 0, "0 or more")
         self._require("m_m", self.m_m >= 0, "0 or more")
         self._require("m_h", self.m_h in (0, 1), "0 or 1, since an input has one greedy caption")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+_CONFIG_NAMES = ("config.json", "adapter_config.json")
+
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
@@ -23,14 +25,21 @@ def new_folder(target: Path) -> Iterator[Path]:
 def model_files(target: Path) -> Iterator[Path]:
     """Yields a folder to fill with a model, whose files then move into `target`, beside whatever else is there.
 
-    Nothing loads a folder without a config.json, so that file leaves first and arrives last.
+    Nothing loads a folder without its config, so that file leaves first and arrives last.
     """
     with _staging(target / ".model.partial", target) as staging:
         yield staging
         _flush(staging)
-        (target / "config.json").unlink(missing_ok=True)
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+        for name in _CONFIG_NAMES:
+            (target / name).unlink(missing_ok=True)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name in _CONFIG_NAMES):
+            if file.is_dir():
+                remove_folder(target / file.name)
             file.replace(target / file.name)
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _CONFIG_NAMES)
 
 
 def remove_folder(folder: Path) -> None:

@@ -38,3 +38,23 @@ class Baseline:
         if compared.shape[1] == 0:
             raise ValueError("This baseline has no caption to compare with: set corpus, further_samples or greedy.")
         return rewards.samples - compared.mean(1, keepdim=True)
+
+
+class LeaveOneOut(Baseline):
+    """Compares each trained sample with its input's other captions, the other trained samples among them."""
+
+    def advantages(self, rewards: Rewards) -> Tensor:
+        every = torch.cat(rewards, dim=1)
+        if every.shape[1] < 2:
+            raise ValueError("Leave-one-out needs several captions for each input: set num_samples to 2 or more.")
+        return rewards.samples - (every.sum(1, keepdim=True) - rewards.samples) / (every.shape[1] - 1)
+
+
+class NoBaseline(Baseline):
+    """Plain REINFORCE: the reward is the advantage."""
+
+    def advantages(self, rewards: Rewards) -> Tensor:
+        return rewards.samples
+
+
+NAMED_BASELINES = {"leave-one-out": LeaveOneOut(), "none": NoBaseline()}

@@ -20,7 +20,9 @@ class BestModel:
     def replace(self, value: float, summary: dict[str, Any], model: nn.Module | None) -> None:
         self.value, self.summary = value, summary
         if model is not None:
-            frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+            frozen = {
+                name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad
+            }
             self.weights = {
                 name: tensor.to("cpu", copy=True).contiguous()
                 for name, tensor in model.state_dict().items()

@@ -14,13 +14,11 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, TrainOutput
 
 from caption_metrics.tokenizers import suggest_tokenizer
-from model_cards.record import attach_record, record_of
-from modeling_captioning.loading import load_model
-from modeling_captioning.processing_captioning import CaptioningProcessor
-from trainers.adapter import CaptionerAdapter
+from trainers.adapter import Adapter
+from trainers.adapting import adapter_for
 from trainers.arguments import CaptionTrainingArguments
 from trainers.callbacks import Progress
-from trainers.examples import Batch, EncodedRows, Examples, already_batched, require_columns, with_captions
+from trainers.examples import Batch, Examples, Rows, already_batched, require_columns, with_captions
 from trainers.resumable import ResumableTrainer
 from trainers.stage_record import stage_record, validation_summary
 from trainers.validation import FEW_INPUTS, validate, validation_loader
@@ -32,7 +30,7 @@ class CaptionTrainer(ResumableTrainer):
     """Trains a captioner with cross-entropy (XE). Validation CIDEr-D picks the model that `train` ends with.
 
     Args:
-        model: A captioner, or the folder or Hub id of one.
+        model: A captioner of this package or of transformers, the folder or Hub id of one, or a `StockCaptioner`.
         args: By default, the defaults of the trainer's arguments class.
         train_dataset, eval_dataset: Splits from `dataset_scripts.load_captions`. A frozen backbone's features are
             computed on first use, and cached.
@@ -48,25 +46,24 @@ class CaptionTrainer(ResumableTrainer):
 
     def __init__(
         self,
-        model: PreTrainedModel | str | Path,
+        model: PreTrainedModel | Adapter | str | Path,
         args: CaptionTrainingArguments | None = None,
         *,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | None = None,
-        processing_class: CaptioningProcessor | None = None,
+        processing_class: Any = None,
         **kwargs: Any,
     ) -> None:
         args = self._checked(args, eval_dataset, kwargs)
-        model = load_model(model, torch.float32) if isinstance(model, str | Path) else model
-        self.adapter = CaptionerAdapter(model, processing_class)
+        self.adapter = adapter = adapter_for(model, processing_class)
+        args.use_defaults_for(adapter.start)
         if train_dataset is not None:
             train_dataset = with_captions(train_dataset, "training")
-            self.adapter.report_missing_labels(train_dataset)
         if eval_dataset is not None:
             eval_dataset = with_captions(eval_dataset, "validation")
-        self.record = record_of(model)
+        self.record = adapter.record()
         self._notes: list[dict[str, Any]] = []
-        super().__init__(model, args, already_batched, train_dataset, eval_dataset, self.adapter.processor, **kwargs)
+        super().__init__(adapter.model, args, already_batched, train_dataset, eval_dataset, adapter.processor, **kwargs)
         self.loss_is_scaled_for_ga = True
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -89,13 +86,13 @@ class CaptionTrainer(ResumableTrainer):
         return args
 
     @cached_property
-    def _training_rows(self) -> EncodedRows:
+    def _training_rows(self) -> Rows:
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
         return self.adapter.encode(self.train_dataset)
 
     @cached_property
-    def _validation_rows(self) -> EncodedRows:
+    def _validation_rows(self) -> Rows:
         if self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
         return self.adapter.encode(self.eval_dataset)
@@ -178,7 +175,7 @@ class CaptionTrainer(ResumableTrainer):
         require_columns(test_dataset, "test")
         return self._validation_loader(self.adapter.encode(test_dataset))
 
-    def _validation_loader(self, rows: EncodedRows) -> DataLoader:
+    def _validation_loader(self, rows: Rows) -> DataLoader:
         return validation_loader(rows, self.args.per_device_eval_batch_size, self.args.dataloader_num_workers)
 
     def evaluation_loop(
@@ -223,7 +220,7 @@ class CaptionTrainer(ResumableTrainer):
         stage = stage_record(self.objective, self.args, self.state, self.train_dataset, self._best.summary)
         stage["settings"].update(self._own_settings())
         self.record = {**self.record, "model": self.adapter.facts(), "stages": [*self.record["stages"], stage]}
-        attach_record(self.model, self.record)
+        self.adapter.attach_record(self.record)
         if self.args.push_to_hub:
             self.save_model()
         return output
@@ -242,7 +239,7 @@ class CaptionTrainer(ResumableTrainer):
         if not self.is_world_process_zero():
             return None
         options.pop("blocking", None)
-        return self.model.push_to_hub(
+        return self.adapter.push(
             self.args.hub_model_id or Path(self.args.output_dir).resolve().name,
             commit_message=commit_message,
             token=token or self.args.hub_token,

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from caption_metrics.diagnostics import diagnose
 from caption_metrics.rewards import prepare_reward
+from trainers.adapter import Tensors
 from trainers.arguments import GPCTrainingArguments, SCSTTrainingArguments
-from trainers.baselines import Baseline, Rewards
+from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
 from trainers.cross_entropy import CaptionTrainer
 from trainers.examples import Batch, Examples
-from trainers.rewards import Reward, RewardFunction, reward_from_function
+from trainers.rewards import Reward, RewardFunction, reward_from_function, score_rollouts
 
 
 class SCSTTrainer(CaptionTrainer):
@@ -41,9 +43,15 @@ class SCSTTrainer(CaptionTrainer):
         self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
         # Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices.
         self._supervises = bool(self._supervised_weight) or self.adapter.has_extra_tasks
+        # Taken before any checkpoint is loaded, so that a resumed run is held to the same model.
+        self._starting_weights = {
+            name: weight.detach().clone()
+            for name, weight in self.model.named_parameters()
+            if self.args.kl_weight and weight.requires_grad
+        }
 
     def _own_baseline(self) -> Baseline:
-        return Baseline(greedy=True)
+        return NAMED_BASELINES[self.args.baseline] if self.args.baseline else Baseline(greedy=True)
 
     def _own_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"supervised_weight": self._supervised_weight}
@@ -76,10 +84,15 @@ class SCSTTrainer(CaptionTrainer):
         advantages = self.baseline.advantages(rewards)
 
         targets = self._one_caption_each(rows) if self._supervises else None
-        output = self.adapter.forward(
-            model, batch["inputs"], targets, rollouts.first(trained), self.args.label_smoothing_factor
-        )
-        loss = -(advantages.to(output.log_probs) * output.log_probs).mean()  # Eq. 13
+        replay = rollouts.first(trained)
+        starting_log_probs = self._starting_log_probs(batch["inputs"], replay) if self.args.kl_weight else None
+        output = self.adapter.forward(model, batch["inputs"], targets, replay, self.args.label_smoothing_factor)
+        weights, divergence = advantages.to(output.log_probs), {}
+        if self.args.kl_weight:
+            # Taken off the reward, the log-ratio gives an unbiased gradient of the KL divergence.
+            ratios = output.log_probs.detach() - starting_log_probs
+            weights, divergence = weights - self.args.kl_weight * ratios, {"kl": ratios.mean()}
+        loss = -(weights * output.log_probs).mean()  # Eq. 13
         if self._supervises:  # MLAIC's Eq. 16
             loss = self._supervised_weight * output.loss + (1 - self._supervised_weight) * loss
 
@@ -91,20 +104,20 @@ class SCSTTrainer(CaptionTrainer):
             baseline=100 * (rewards.samples - advantages).mean(),
             advantage=100 * advantages.mean(),
             entropy=output.entropy,
+            **divergence,
             **samples,
         )
         return loss
 
     def _score(self, rows: Sequence[int], decoded: list[list[str]], ended: list[list[bool]]) -> Rewards:
-        baseline, corpus = self.baseline, self._training_captions
-        draws = torch.randint(len(corpus), (len(rows), baseline.corpus)).tolist()
-        captions = [
-            text for own, drawn in zip(decoded, draws, strict=True) for text in own + [corpus[i] for i in drawn]
-        ]
-        flags = [flag for own in ended for flag in own + [True] * baseline.corpus]
-        kinds = [self.args.num_samples, baseline.further_samples, int(baseline.greedy), baseline.corpus]
-        values = self._reward([row for row in rows for _ in range(sum(kinds))], captions, flags)
-        return Rewards(*torch.as_tensor(values, dtype=torch.float32).view(len(rows), -1).split(kinds, dim=1))
+        return score_rollouts(self._reward, self.baseline, self._training_captions, rows, decoded, ended)
+
+    @torch.no_grad()
+    def _starting_log_probs(self, inputs: Tensors, replay: Tensors) -> Tensor:
+        def starting_model(**arguments: Any) -> Any:
+            return functional_call(self.model, self._starting_weights, kwargs=arguments)
+
+        return self.adapter.forward(starting_model, inputs, None, replay).log_probs
 
     def _one_caption_each(self, rows: Sequence[int]) -> dict[str, Tensor]:
         counts = torch.tensor([len(self._training_rows.captions[row]) for row in rows])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
-from trainers.adapter import CaptionerAdapter
+from trainers.adapter import Adapter
 from trainers.atomic import model_files, new_folder, remove_folder
 from trainers.best_model import BestModel
 from trainers.callbacks import EpochEndsWithItsLastStep, StopSignals
@@ -25,7 +25,8 @@ _STATE_NAME, _BEST_NAME = "captioner_state.json", "best_weights.safetensors"
 
 
 class ResumableTrainer(Trainer):
-    adapter: CaptionerAdapter
+    adapter: Adapter
+    processing_class: Any
 
     def __init__(self, *args: Any, callbacks: list[Any] | None = None, **kwargs: Any) -> None:
         self._signals = StopSignals()
@@ -41,9 +42,12 @@ class ResumableTrainer(Trainer):
                 "from it, or choose another output_dir."
             )
         self._best, self._passes = BestModel(), (0, 0)
+        # Given a processor, `Trainer` overwrites the model's start and end tokens with the tokenizer's.
+        processor, self.processing_class = self.processing_class, None
         try:
             return super().train(str(resume) if isinstance(resume, Path) else resume, **kwargs)
         finally:
+            self.processing_class = processor
             self._signals.release()
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -86,7 +90,7 @@ class ResumableTrainer(Trainer):
         self.accelerator.wait_for_everyone()
 
     def _write_checkpoint(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        self.adapter.save_checkpoint(folder)
         if not self.args.save_only_model:
             self._save_optimizer_and_scheduler(str(folder))
             self._save_scaler(str(folder))
@@ -105,7 +109,7 @@ class ResumableTrainer(Trainer):
         state = json.loads((folder / _STATE_NAME).read_text(encoding="utf-8"))
         if state["format_version"] > CHECKPOINT_VERSION:
             raise ValueError(f"{folder} was written by a newer version of captioner. Upgrade it to resume.")
-        self.adapter.load_weights(folder)
+        self.adapter.load_checkpoint(folder)
         self._best = BestModel(state["best_value"], state["best"], safetensors.torch.load_file(folder / _BEST_NAME))
         logger.info("Resuming from %s.", folder)
 
@@ -113,7 +117,7 @@ class ResumableTrainer(Trainer):
         """Writes the model folder and nothing else; the stock method adds a pickle of the arguments."""
         if self.args.should_save:
             with model_files(Path(output_dir or self.args.output_dir)) as folder:
-                self.model.save_pretrained(folder, state_dict=state_dict)
+                self.adapter.save(folder)
         self.accelerator.wait_for_everyone()
 
 

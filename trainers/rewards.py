@@ -1,15 +1,36 @@
-"""Lets a user's function serve as a reward."""
+"""Scores a step's captions, with a metric or with a user's function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
+
+from trainers.baselines import Baseline, Rewards
 
 # Row numbers in the training set, captions, and whether each caption reached its end token; all of one length.
 Reward = Callable[[Sequence[int], Sequence[str], Sequence[bool]], np.ndarray]
 # Several captions for one input, its references and its row; returns a number for each caption.
 RewardFunction = Callable[[list[str], list[str], dict[str, Any]], Sequence[float]]
+
+
+def score_rollouts(
+    reward: Reward,
+    baseline: Baseline,
+    corpus: Sequence[str],
+    rows: Sequence[int],
+    decoded: list[list[str]],
+    ended: list[list[bool]],
+) -> Rewards:
+    """Scores each row's decoded captions, and those that the baseline draws from the corpus, in one call."""
+    draws = torch.randint(len(corpus), (len(rows), baseline.corpus)).tolist()
+    captions = [text for own, drawn in zip(decoded, draws, strict=True) for text in own + [corpus[i] for i in drawn]]
+    flags = [flag for own in ended for flag in own + [True] * baseline.corpus]
+    trained = len(decoded[0]) - baseline.further_samples - baseline.greedy
+    kinds = [trained, baseline.further_samples, int(baseline.greedy), baseline.corpus]
+    values = reward([row for row in rows for _ in range(sum(kinds))], captions, flags)
+    return Rewards(*torch.as_tensor(values, dtype=torch.float32).view(len(rows), -1).split(kinds, dim=1))
 
 
 def reward_from_function(function: RewardFunction, dataset: Dataset) -> Reward:

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from caption_metrics import DocumentFrequencies, score
 from caption_metrics.diagnostics import diagnose
 from modeling_captioning.processing_captioning import IGNORED
-from trainers.adapter import CaptionerAdapter
-from trainers.examples import Batch, EncodedRows, Examples, already_batched
+from trainers.adapter import Adapter
+from trainers.examples import Batch, Examples, Rows, already_batched
 
 # Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
 FEW_INPUTS = 50
@@ -39,11 +39,11 @@ class Validation:
         self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
 
 
-def validation_loader(rows: EncodedRows, batch_size: int, workers: int = 0) -> DataLoader:
+def validation_loader(rows: Rows, batch_size: int, workers: int = 0, with_targets: bool = True) -> DataLoader:
     """Deals whole batches out to the processes, so that each input is captioned once and as by a single process."""
     batches, processes = [batch.tolist() for batch in torch.arange(len(rows)).split(batch_size)], PartialState()
     return DataLoader(
-        Examples(rows, captions_per_example=None),
+        Examples(rows, None, with_targets),
         batch_sampler=batches[processes.process_index :: processes.num_processes],
         collate_fn=already_batched,
         num_workers=workers,
@@ -51,18 +51,20 @@ def validation_loader(rows: EncodedRows, batch_size: int, workers: int = 0) -> D
 
 
 @torch.no_grad()
-def validate(adapter: CaptionerAdapter, loader: DataLoader) -> Validation:
+def validate(adapter: Adapter, loader: DataLoader) -> Validation:
     """The captions, and the figures that need the model: the loss, and the scores of any extra tasks."""
-    rows: EncodedRows = loader.dataset.rows  # type: ignore[attr-defined]
+    rows: Rows = loader.dataset.rows  # type: ignore[attr-defined]
     adapter.model.eval()
     batches = tqdm(loader, desc="Captioning", unit="batch", delay=5, leave=False, disable=None)
     own = [_run_batch(adapter, send_to_device(batch, adapter.model.device)) for batch in batches]
     results = sorted(gather_object(own), key=lambda result: result["first_row"])
     validation = Validation([caption for result in results for caption in result["captions"]])
-    if not all(rows.captions):
+    if not all(rows.captions) or "loss" not in results[0]:
         return validation
 
-    validation.metrics["loss"] = sum(result["loss"] for result in results) / sum(map(len, rows.captions))
+    validation.metrics["loss"] = sum(result["loss"] for result in results) / sum(
+        result["labelled"] for result in results
+    )
     if tagged := sum(result.get("tags", 0) for result in results):
         validation.metrics["tag_accuracy"] = 100 * sum(result["right_tags"] for result in results) / tagged
     if rows.object_counts is not None and rows.object_counts.any():
@@ -75,12 +77,13 @@ def validate(adapter: CaptionerAdapter, loader: DataLoader) -> Validation:
     return validation
 
 
-def _run_batch(adapter: CaptionerAdapter, batch: Batch) -> dict[str, Any]:
-    inputs = adapter.encoded_once(batch["inputs"])
+def _run_batch(adapter: Adapter, batch: Batch) -> dict[str, Any]:
+    inputs, targets = adapter.for_validation(batch["inputs"], batch.get("targets"))
     result = {"first_row": batch["rows"][0], "captions": adapter.caption(inputs)}
-    if targets := batch.get("targets"):
+    if targets:
         output = adapter.forward(adapter.model, inputs, targets)
-        result["loss"] = float(output.loss) * batch["captions"]
+        result["labelled"] = int((targets["labels"][..., 0] != IGNORED).sum())
+        result["loss"] = float(output.loss) * result["labelled"]
         if "tag_labels" in targets:
             tagged = targets["tag_labels"] != IGNORED
             result["tags"] = int(tagged.sum())

@@ -3,24 +3,6 @@ import shutil
 
 import pytest
 
-RECIPE = """
-architecture: {embedding_size: 12, hidden_size: 16%s}
-learning_rate: 1e-2
-rl_learning_rate: 1e-2
-xe_epochs: 2
-rl_epochs: 2
-batch_size: 16
-"""
-
-
-@pytest.fixture(scope="session")
-def small(tmp_path_factory, tiny_backbone):
-    """Flags that make a run take a moment."""
-    folder = tmp_path_factory.mktemp("recipes")
-    (folder / "lstm.yaml").write_text(RECIPE % "")
-    (folder / "mlaic.yaml").write_text(RECIPE % ", attention_lstm_size: 14, attention_size: 10" + "model: mlaic")
-    return lambda kind="lstm": ["--recipe", folder / f"{kind}.yaml", "--backbone", tiny_backbone]
-
 
 @pytest.fixture
 def edited_shapes(shapes_folder, tmp_path):

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+
+from caption_metrics import DocumentFrequencies, score
+from modeling_captioning import pipeline
+from modeling_captioning.generation import set_decoding
+from modeling_captioning.loading import load_model
+from modeling_captioning.token_cider import NgramFrequencies, mean_cider
+
+captions = st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=9), min_size=1, max_size=4)
+
+
+def texts(rows):
+    return [" ".join(f"w{token}" for token in row) for row in rows]
+
+
+def padded(rows):
+    return pad_sequence([torch.tensor(row) for row in rows], True, -1)
+
+
+def scorer(candidates, references, training):
+    table = DocumentFrequencies.from_references([texts(own) for own in training], "whitespace")
+    options = {"tokenizer": "whitespace", "document_frequencies": table, "per_item": True}
+    found = score(texts(candidates), [texts(references)] * len(candidates), "cider_d", **options)
+    return [value / 100 for value in found["per_item"]["cider_d"]]
+
+
+@given(captions, captions, st.lists(captions, min_size=2, max_size=6))
+def test_cider_of_tokens_is_the_scorers(candidates, references, training):
+    frequencies = NgramFrequencies.from_bytes(NgramFrequencies.count(training).to_bytes())
+    found = mean_cider(padded(candidates), padded(references), frequencies)
+    assert found.tolist() == pytest.approx(scorer(candidates, references, training), abs=1e-4)
+
+
+def test_with_many_samples_it_ranks_by_the_exact_expected_cider(make_model, kind, random_features, enumerate_captions):
+    model = make_model(kind, ["red circle square"], processor_settings={"max_caption_length": 2})
+    training = [[[4, 5]], [[4, 6]], [[5]], [[6, 6]], [[4, 5, 6]]]
+    model.attach_ngram_frequencies(NgramFrequencies.count(training))
+    feature = random_features(model, 1)
+    with torch.no_grad():
+        every = enumerate_captions(model, feature[0], 3)
+    spoken = [([token for token in words if token > 3], float(log_prob.exp())) for words, _, log_prob in every]
+    options = {"num_beams": 8, "num_return_sequences": 8, "return_dict_in_generate": True}
+    found = model.generate(features=feature, consensus_samples=4000, **options)
+    candidates = [[token for token in row if token > 3] for row in found.sequences.tolist()]
+    exact = sum(chance * torch.tensor(scorer(candidates, [words], training)) for words, chance in spoken if words)
+    assert found.sequences_scores.tolist() == pytest.approx(exact.tolist(), abs=0.06)
+    assert found.sequences_scores.diff().max() <= 0 and exact.max() - exact.min() > 0.3
+
+    beams = model.generate(features=feature, **options)
+    assert sorted(beams.sequences.tolist()) == sorted(found.sequences.tolist()) != found.sequences.tolist()
+    if kind == "mlaic":
+        pairs = [sorted(torch.cat([own.sequences, own.tags], 1).tolist()) for own in (beams, found)]
+        assert pairs[0] == pairs[1]
+
+
+def test_it_is_saved_and_depends_on_neither_chance_nor_the_batch(tiny_model_folder, shapes, tmp_path):
+    model, files = load_model(tiny_model_folder), shapes["validation"]["file"][:]
+    set_decoding(model, {"num_beams": 6, "consensus_samples": 16})
+    model.save_pretrained(tmp_path)
+    pipe, state = pipeline(tmp_path), torch.get_rng_state()
+    together = pipe(files, batch_size=21)
+    assert torch.get_rng_state().equal(state)
+    torch.manual_seed(1)
+    assert together == pipe(files, batch_size=1) != pipe(files, consensus_samples=0)
+    assert pipe(files, num_beams=1) == pipeline(tiny_model_folder)(files, num_beams=1)
+
+
+def test_what_it_cannot_do_is_refused(make_model, tiny_model_folder, random_features):
+    model = make_model("lstm", ["red circle"])
+    with pytest.raises(ValueError, match="no table of them"):
+        model.generate(features=random_features(model, 1), consensus_samples=4)
+    with pytest.raises(ValueError, match="set num_beams to 2 or more"):
+        model.generate(features=random_features(model, 1), consensus_samples=4, num_beams=1)
+    with pytest.raises(ValueError, match="damaged"):
+        NgramFrequencies.from_bytes((tiny_model_folder / "ngram_frequencies.safetensors").read_bytes()[:-3])

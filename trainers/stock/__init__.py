@@ -1,0 +1,1 @@
+"""Trains the captioners of transformers itself."""

@@ -1,0 +1,53 @@
+"""The generation config that a fine-tuned model of transformers is validated and saved with."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from modeling_captioning.generation import describe_decoding, merged_options
+
+# Others sample, or force tokens that the training captions do not hold.
+_INHERITED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "repetition_penalty")
+_OF_SAMPLING, _OF_BEAMS = ("temperature", "top_k", "top_p"), ("length_penalty", "early_stopping")
+
+
+def for_fine_tuning(saved: GenerationConfig, **own: Any) -> GenerationConfig:
+    return changed(GenerationConfig(**own), {name: getattr(saved, name) for name in _INHERITED})
+
+
+def changed(config: GenerationConfig, changes: dict[str, Any]) -> GenerationConfig:
+    config, changes = copy.deepcopy(config), {name: value for name, value in changes.items() if value is not None}
+    if unknown := [name for name in changes if not hasattr(GenerationConfig(), name)]:
+        raise ValueError(f"A model of transformers does not support {', '.join(unknown)}. Leave it out.")
+    merged_options([{name: value for name, value in changes.items() if name in (*_INHERITED, *_OF_SAMPLING)}])
+    if changes.get("do_sample"):
+        config.num_beams = None
+    if changes.get("num_beams"):
+        config.do_sample = None
+    if "max_new_tokens" in changes:
+        config.max_length = None
+    vars(config).update(changes)
+    # transformers refuses to save a setting that the chosen way of decoding ignores.
+    for name in (() if config.do_sample else _OF_SAMPLING) + (() if (config.num_beams or 1) > 1 else _OF_BEAMS):
+        setattr(config, name, None)
+    config._from_model_config = False
+    config.validate()
+    return config
+
+
+def describe(config: GenerationConfig) -> str:
+    given = {name: getattr(config, name) for name in ("do_sample", *_INHERITED, *_OF_SAMPLING)}
+    if config.do_sample:
+        given |= {"num_beams": 1, "top_k": 50 if config.top_k is None else config.top_k}
+    return describe_decoding(merged_options([given]))
+
+
+def scores_of(output: Any, tokens: Tensor, is_end: Tensor) -> list[float]:
+    """Beam search's scores of what `generate` wrote, or else the log-probabilities."""
+    if getattr(output, "sequences_scores", None) is not None:
+        return output.sequences_scores.tolist()
+    log_probs = torch.stack(output.scores, 1).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+    return log_probs.masked_fill(is_end.cumsum(1) > is_end, 0).sum(1).tolist()

@@ -1,0 +1,41 @@
+"""The folder of a fine-tuned model of transformers: its own files, our card and the training record."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from model_cards.record import description_files, new_record, parse_record
+from modeling_captioning.backbones import optional_file, portable_name
+from modeling_captioning.model_folder import RECORD_NAME
+from trainers.stock import lora
+
+
+def read_record(source: str | Path, **hub_options: Any) -> dict[str, Any]:
+    path = optional_file(source, RECORD_NAME, **hub_options) if source else None
+    return parse_record(path.read_bytes(), f"{source}/{RECORD_NAME}") if path else new_record()
+
+
+def source_name(model: PreTrainedModel) -> str:
+    return portable_name(model.name_or_path) if model.name_or_path else type(model).__name__
+
+
+def write_folder(
+    folder: Path, model: PreTrainedModel, processor: Any, record: dict[str, Any], adapted: Any, merge: bool
+) -> None:
+    if adapted is not None and not merge:
+        lora.save_adapter(adapted, folder)
+        model.generation_config.save_pretrained(folder)
+    else:
+        _forget_paths(model.config)
+        (model if adapted is None else lora.merged(adapted)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    for name, content in description_files(record).items() if record["stages"] else ():
+        (folder / name).write_bytes(content)
+
+
+def _forget_paths(config: Any) -> None:
+    """The parts of a joined model remember the folders that they came from."""
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part._name_or_path = part._name_or_path and portable_name(part._name_or_path)
+        _forget_paths(part)

@@ -1,0 +1,57 @@
+"""LoRA through peft, which is an optional extra."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+
+def require_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ValueError("LoRA needs peft. Install it with `pip install peft`, or the package's lora extra.") from error
+    return peft
+
+
+def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None) -> Any:
+    """Adapts every linear layer outside `frozen`, but not the output layer. The model is changed in place."""
+    peft = require_peft()
+    spared = {model.get_output_embeddings(), *(frozen.modules() if frozen else ())}
+    embeddings = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    layers = {
+        name: part
+        for name, part in model.named_modules()
+        if type(part) in (nn.Linear, Conv1D)
+        and part not in spared
+        and id(part.weight) not in embeddings
+        and not (type(part) is nn.Linear and part.out_features == vocabulary)
+    }
+    transposed = any(isinstance(part, Conv1D) for part in layers.values())
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
+    return peft.get_peft_model(model, config)
+
+
+@torch.no_grad()
+def merged(adapted: Any) -> PreTrainedModel:
+    """The model with its adapters folded in. It shares all other weights with `adapted`, which stays as it is."""
+    base = adapted.get_base_model()
+    changed = {id(part.base_layer.weight) for part in base.modules() if hasattr(part, "base_layer")}
+    shared: dict[int, Any] = {id(weight): weight for weight in base.parameters() if id(weight) not in changed}
+    trained: list[Tensor] = [weight for weight in base.parameters() if weight.requires_grad]
+    # Nor are the attributes copied that accelerate and this package have put on the model.
+    shared |= {id(value): value for name, value in vars(base).items() if name.endswith(("forward", "_captioner"))}
+    try:
+        return copy.deepcopy(adapted, shared).merge_and_unload()
+    finally:
+        for weight in trained:
+            weight.requires_grad_(True)
+
+
+def save_adapter(adapted: Any, folder: Path) -> None:
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
