@@ -114,7 +114,9 @@ def resolve_settings(flags: dict[str, Any], init_model: str | None = None) -> Se
         settings.apply(layer)
     if init_model not in (None, model):
         kind = "a transformers" if init_model == STOCK else f"an {init_model}"
-        raise ValueError(f"--init {settings.init} is {kind} model, not {model}. Leave out --model or --init.")
+        raise ValueError(
+            f"--init {settings.init} is {kind} model, not {model}. Leave out --init, or the --model or recipe."
+        )
     if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
         settings.objective = "scst"
     _refuse_contradictions(settings, flags)

@@ -132,6 +132,26 @@ def tiny_model_folder(make_model, shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def stock_folder(tmp_path_factory, shapes):
+    """The folder of a tiny random model of transformers. Do not change it."""
+    import torch
+
+    from tests.tiny_stock_models import MAKERS
+
+    root = tmp_path_factory.mktemp("stock")
+
+    def folder_of(family):
+        if not (root / family).exists():
+            torch.manual_seed(0)
+            model, parts = MAKERS[family]([caption for own in shapes["train"]["captions"][:] for caption in own])
+            for part in (model, *parts):
+                part.save_pretrained(root / family)
+        return root / family
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
 def random_features():
     import torch
 

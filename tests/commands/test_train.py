@@ -286,7 +286,9 @@ def test_every_recipe_runs(captioner, shapes_folder, tiny_backbone, tmp_path, na
         "no",
     )
     assert result.status == 0, result.err
-    assert [stage["steps"] for stage in record(tmp_path)["stages"]] == [1, 1]
+    assert [stage["steps"] for stage in record(tmp_path)["stages"]] == [1] * len(
+        resolve_settings({"recipe": name, "backbone": "any"}).stages
+    )
 
 
 @pytest.mark.parametrize(

@@ -121,3 +121,19 @@ def test_a_failed_push_loses_nothing(hub, train_and_push, tmp_path):
     assert again.status == 0 and "GPC step" not in again.err
     assert hub.files("user/trained")["model.safetensors"] == (tmp_path / "model/model.safetensors").read_bytes()
     assert not any(b"hf_stand_in" in content for content in hub.files("user/trained").values())
+
+
+def test_a_model_of_transformers_is_pushed_and_pulled(hub, captioner, stock_folder, shapes_folder, shapes, tmp_path):
+    flags = ["--init", stock_folder("git"), "--objective", "xe", "--max-steps", 1, "--prompt", "a", "--lora-rank", 2]
+    assert captioner("train", "--data", shapes_folder, "--output-dir", tmp_path / "model", *flags).status == 0
+    result = captioner("push", "--model", tmp_path / "model", "--hub-model-id", "someone/git")
+    assert result.status == 0, result.err
+    pushed = hub.files("someone/git")
+    assert set(pushed) == model_files(tmp_path / "model") and b'"someone/git"' in pushed["README.md"]
+    for name in ("model.safetensors", "generation_config.json", "training_record.json"):
+        assert pushed[name] == (tmp_path / "model" / name).read_bytes()
+    local, pulled = (
+        captioner("caption", "--model", model, shapes["test"][0]["file"])
+        for model in (tmp_path / "model", "someone/git")
+    )
+    assert local.out == pulled.out and pulled.status == 0

@@ -21,11 +21,10 @@ COLOURS = {(255, 0, 0): "red", (0, 255, 0): "lime", (0, 0, 255): "blue"}
 
 class ColourNamer:
     def __init__(self):
-        self.processor = SimpleNamespace(read=self.read)
         self.model = SimpleNamespace(generation_config=SimpleNamespace(num_beams=None))
         self.batches, self.seen, self.most_alive, self.wording, self.stop_after = [], [], 0, "{}", None
 
-    def read(self, file):
+    def preprocess(self, file):
         frames = read_frames(file, 2)
         self.seen.append(weakref.ref(frames[0]))
         self.most_alive = max(self.most_alive, sum(frame() is not None for frame in self.seen))

@@ -1,5 +1,6 @@
 """The commands on models of transformers, and the folders that they write."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -31,32 +32,34 @@ def captions_of(captioner, folder, files, *flags):
     return [json.loads(line)["caption"] for line in result.out.splitlines()]
 
 
-def test_xe_and_then_gpc_raise_the_score_and_the_folder_is_stock(
-    train, captioner, family, shapes, shapes_folder, tmp_path, run_card
-):
-    flags = [
-        "--xe-epochs",
-        3,
-        "--learning-rate",
-        0.01,
-        "--rl-epochs",
-        10,
-        "--rl-learning-rate",
-        0.003,
-        "--num-samples",
-        2,
-    ]
-    result = train(family, *flags, "--batch-size", 24, "--eval-strategy", "steps", "--eval-steps", 0.5)
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """XE learns each picture's likeliest caption, one word. The rarer, longer one has the higher CIDEr-D."""
+    folder, rows = tmp_path_factory.mktemp("colours"), []
+    for split, count in {"train": 6, "validation": 1, "test": 2}.items():
+        for name, _ in itertools.product(["red", "green", "blue", "yellow"], range(count)):
+            Image.new("RGB", (40 + len(rows), 20), name).save(folder / (file := f"{len(rows)}.png"))
+            captions = [name] * 4 + [f"a {name} circle a {name} square"] * 3
+            rows.append({"file_name": file, "captions": captions, "split": split})
+    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def test_xe_and_then_gpc_raise_the_score_and_the_folder_is_stock(train, captioner, family, colours, tmp_path, run_card):
+    flags = ["--xe-epochs", 10, "--learning-rate", 0.01, "--rl-epochs", 30, "--rl-learning-rate", 0.001]
+    result = train(
+        family, *flags, "--data", colours, "--batch-size", 24, "--eval-strategy", "steps", "--eval-steps", 0.999
+    )
     assert result.status == 0, result.err
     folder = tmp_path / "model"
     for stage in json.loads((folder / "training_record.json").read_text())["stages"]:
         start = next(log["eval_cider_d"] for log in stage["history"] if "eval_cider_d" in log)
-        assert stage["validation"]["metrics"]["cider_d"] > start + 1
+        assert stage["validation"]["metrics"]["cider_d"] > start + 30
 
     assert "auto_map" not in json.loads((folder / "config.json").read_text())
     assert not [file for file in folder.iterdir() if file.suffix in (".py", ".bin", ".pt")]
     assert not [file.name for file in folder.glob("*.json") if str(tmp_path.parent) in file.read_text()]
-    files = shapes["test"]["file"][:4]
+    files = sorted(colours.glob("3*.png"))
     captions = captions_of(captioner, folder, files)
     assert all(captions) and run_card(folder, files[:2]) == captions[:2]
     if family != "chat":
@@ -66,7 +69,7 @@ def test_xe_and_then_gpc_raise_the_score_and_the_folder_is_stock(
         written = tokenizer.batch_decode(model.generate(**pixels), skip_special_tokens=True)
         assert [text.strip() for text in written] == captions
 
-    scored = captioner("evaluate", "--model", folder, "--data", shapes_folder, "--json", "--metrics", "cider_d")
+    scored = captioner("evaluate", "--model", folder, "--data", colours, "--json", "--metrics", "cider_d")
     assert json.loads(scored.out)["count"] == 8 and json.loads(scored.out)["decoding"] == "greedy"
 
 
@@ -186,7 +189,8 @@ def test_a_study_and_its_report_take_such_a_model(captioner, stock_folder, shape
         (["--backbone", "microsoft/resnet-50"], "--init brings its own"),
         (["--model", "mlaic"], "is a transformers model"),
         (["--no-merge-lora"], "no adapter to save"),
-        (["--recipe", "few-captions"], "does not support consensus"),
+        (["--recipe", "few-captions"], "is a transformers model"),
+        (["--image-processor", "{tiles: 1}"], "has no setting tiles"),
         (["--prompt", "[SEP]"], "special token"),
     ],
 )

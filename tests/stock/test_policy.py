@@ -110,7 +110,6 @@ def test_the_loss_is_the_models_own_on_the_caption_and_its_end_alone(stock_folde
             ]
             ids, start = torch.tensor([[first, *words[1], last]]), 1 + len(words[0])
             inputs = {**processor.image_processor(picture, return_tensors="pt"), "input_ids": ids}
-            inputs |= {"attention_mask": torch.ones_like(ids)} if family == "git" else {}
         labels = torch.cat([torch.full((1, start), -100), ids[:, start:]], 1)
         if family == "encoder-decoder":
             inputs["decoder_input_ids"], labels = inputs.pop("input_ids")[:, :-1], labels[:, 1:]

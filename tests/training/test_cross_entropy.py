@@ -157,5 +157,5 @@ def test_wrong_inputs_are_refused(tiny_model_folder, make_trainer, shapes, tmp_p
         CaptionTrainer(tiny_model_folder, TrainingArguments(tmp_path), train_dataset=shapes["train"])
     with pytest.raises(ValueError, match="one split"):
         make_trainer("xe", tiny_model_folder, shapes)
-    with pytest.raises(ValueError, match="Cannot train a Linear"):
+    with pytest.raises(ValueError, match="Cannot use this Linear"):
         make_trainer("xe", torch.nn.Linear(1, 1), shapes["train"])

@@ -70,9 +70,9 @@ class StockCaptioner(Adapter):
         self._peft = model if hasattr(model, "get_base_model") else None
         self.model = model.get_base_model() if self._peft else model
         earlier = self._record.get("model", {})
-        self._name = earlier.get("base_model") or source_name(self.model)
         with refusing(self.model):
             _require_captioner(self.model)
+        self._name = earlier.get("base_model") or source_name(self.model)
         self.processor = ProcessorPair(*processor) if isinstance(processor, tuple) else processor
         self.processor = self.processor or load_processor(source, **hub_options)
         with refusing(self.model):

@@ -32,6 +32,7 @@ class Prompter:
         self._start = _first_given(
             model.generation_config.decoder_start_token_id,
             getattr(model.config, "decoder_start_token_id", None),
+            model.generation_config.bos_token_id,
             self.tokenizer.bos_token_id,
             self.tokenizer.cls_token_id,
         )

@@ -1,0 +1,110 @@
+"""Tiny random models of the families of transformers, each with the parts of its processor."""
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 32, "patch_size": 16}
+TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+SQUARE = {"size": {"height": 32, "width": 32}}
+TEMPLATE = (
+    "<s>{% for message in messages %}{{ message.role | capitalize }}:"
+    "{% for part in message.content %}{% if part.type == 'image' %}<image>{% else %} {{ part.text }}{% endif %}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def word_pieces(captions):
+    """Like BERT's. Its vocabulary holds no whole long word."""
+    words = sorted({word.strip(".").lower() for caption in captions for word in caption.split()})
+    pieces = [piece for word in words for piece in ([word] if len(word) < 6 else [word[:3], "##" + word[3:]])]
+    names = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]", ".", *pieces])
+    return transformers.BertTokenizer(vocab={name: index for index, name in enumerate(names)}, bos_token="[DEC]")
+
+
+def byte_pairs(captions, special, **roles):
+    """Like GPT-2's."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder, backend.post_processor = decoders.ByteLevel(), processors.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=310, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(captions, trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+
+
+def blip(captions):
+    tokenizer = word_pieces(captions)
+    tokens = {"pad_token_id": 0, "sep_token_id": 3, "bos_token_id": 5, "eos_token_id": 2, "vocab_size": len(tokenizer)}
+    config = transformers.BlipConfig(
+        text_config=TEXT | tokens | {"hidden_dropout_prob": 0.1, "initializer_range": 0.1},
+        vision_config=VISION | {"initializer_range": 0.1},
+        initializer_range=0.1,
+    )
+    processor = transformers.BlipProcessor(transformers.BlipImageProcessorPil(**SQUARE), tokenizer)
+    return transformers.BlipForConditionalGeneration(config), [processor]
+
+
+def git(captions):
+    tokenizer = word_pieces(captions)
+    tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "vocab_size": len(tokenizer)}
+    config = transformers.GitConfig(vision_config=VISION, initializer_range=0.1, **TEXT, **tokens)
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    return transformers.GitForCausalLM(config), [transformers.GitProcessor(pixels, tokenizer)]
+
+
+def encoder_decoder(captions):
+    """As with GPT-2, one token starts and ends a text, and there is none for padding."""
+    tokenizer = byte_pairs(captions, ["<|endoftext|>"], bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+    decoder = transformers.GPT2Config(
+        n_embd=32, n_layer=1, n_head=2, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, initializer_range=0.1
+    )
+    encoder = transformers.ViTConfig(**VISION, initializer_range=0.1)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    return transformers.VisionEncoderDecoderModel(config), [transformers.ViTImageProcessorPil(**SQUARE), tokenizer]
+
+
+def chat(captions):
+    """Like SmolVLM. A square picture is cut into more tiles than a wide one, so prompts differ in length."""
+    special = ["<pad>", "<s>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+    special += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer = byte_pairs(captions, special, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    text = {"model_type": "llama", "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 3, "pad_token_id": 0}
+    config = transformers.Idefics3Config(
+        vision_config=VISION | {"initializer_range": 0.1},
+        text_config=TEXT | text | {"attention_dropout": 0.1, "initializer_range": 0.1},
+        image_token_id=3,
+        pad_token_id=0,
+        scale_factor=2,
+    )
+    pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    processor = transformers.Idefics3Processor(pixels, tokenizer, image_seq_len=1, chat_template=TEMPLATE)
+    return transformers.Idefics3ForConditionalGeneration(config), [processor]
+
+
+def llava(captions):
+    """Reads its tower's hidden states, and has absolute positions."""
+    special = ["<pad>", "<s>", "</s>", "<image>", "<end_of_utterance>"]
+    tokenizer = byte_pairs(captions, special, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    config = transformers.LlavaConfig(
+        vision_config=VISION | {"model_type": "clip_vision_model", "num_hidden_layers": 2},
+        text_config=transformers.GPT2Config(
+            n_embd=32,
+            n_layer=1,
+            n_head=2,
+            vocab_size=len(tokenizer),
+            bos_token_id=1,
+            eos_token_id=2,
+            tie_word_embeddings=False,
+        ),
+        image_token_id=3,
+    )
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    sizes = {"patch_size": 16, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    processor = transformers.LlavaProcessor(pixels, tokenizer, chat_template=TEMPLATE, **sizes)
+    return transformers.LlavaForConditionalGeneration(config), [processor]
+
+
+MAKERS = {"blip": blip, "git": git, "encoder-decoder": encoder_decoder, "chat": chat, "llava": llava}
