@@ -3,14 +3,12 @@
 import argparse
 import logging
 from pathlib import Path
-from typing import Any
 
 from caption_cli.data_arguments import add_data_arguments, data_options
 from caption_cli.model_arguments import add_model_arguments, generation_options, load_pipeline
 from caption_cli.predictions import check_predictions_path, write_predictions
 from caption_cli.score_report import add_scoring_arguments, check_output_file, check_scoring_arguments, report_scores
 from caption_cli.train_flags import positive_count
-from dataset_scripts.names import split_named
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from accelerate import PartialState
 
     from caption_cli.run_data import SUBSET_SEED
+    from caption_cli.scored_split import choose_split
     from dataset_scripts import load_captions
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
@@ -78,36 +77,3 @@ def run(args: argparse.Namespace) -> int:
         extra = {"split": split, "skipped": skipped[split], "decoding": decoding, **tasks}
         report_scores(args, ids, found.captions, rows["captions"][:], training_captions=training, extra=extra)
     return 0
-
-
-def choose_split(
-    data: Any, source: str, model: object, asked: str | None, run: dict[str, Any], even_without_captions: bool = False
-) -> tuple[str, Any, list[str] | None]:
-    """The split's name and rows, and the training captions. Training inputs are scored only when asked for."""
-    from caption_cli.run_data import held_out_rows
-    from dataset_scripts.selection import split_off
-
-    splits = dict(data)
-    if "validation" not in splits and "train" in splits and (unseen := held_out_rows(data["train"], run)):
-        splits["train"], splits["validation"] = split_off(data["train"], unseen)
-
-    asked = asked and (split_named(asked) or asked)
-    wanted = [name for name in ("test", "validation") if name in splits]
-    if not even_without_captions:
-        wanted.sort(key=lambda name: not any(splits[name]["captions"][:]))
-    if not asked and not wanted:
-        raise ValueError(
-            f"{source} has no test or validation split, and none of it was held out when {model} was trained. "
-            "To score all of it, add --split train."
-        )
-    split = asked or wanted[0]
-    if not splits.get(split):
-        raise ValueError(f"{source} has no {split} split. Give --split one of {', '.join(splits)}.")
-    if split not in data:
-        logger.info("Scoring the %d inputs that training held out.", len(splits[split]))
-    training = (
-        [caption for captions in splits["train"]["captions"][:] for caption in captions]
-        if splits.get("train")
-        else None
-    )
-    return split, splits[split], training

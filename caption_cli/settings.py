@@ -1,27 +1,16 @@
 """Merges the defaults, a recipe and the flags into the settings of one run."""
 
-import argparse
-import dataclasses
-import difflib
-import json
 import logging
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
-from transformers import HfArgumentParser
-
-from caption_cli.recipe import read_recipe
-from caption_cli.train_flags import add_setting_flags
-from trainers import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
+from caption_cli.settings_parser import GPC_FIELDS, SCST_FIELDS, SECTIONS, XE_FIELDS, checked_recipe
+from trainers import CaptionTrainingArguments
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_SEED: int = CaptionTrainingArguments.seed
-_SECTIONS = ("architecture", "decoding", "xe", "rl")
-_XE_FIELDS = {entry.name for entry in dataclasses.fields(CaptionTrainingArguments)}
-_SCST_FIELDS = {entry.name for entry in dataclasses.fields(SCSTTrainingArguments)}
-_GPC_FIELDS = {entry.name for entry in dataclasses.fields(GPCTrainingArguments)}
-GPC_ONLY = sorted(_GPC_FIELDS - _SCST_FIELDS)
+GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)
 _ONE_STAGE = {
     "xe_epochs": ("xe", "num_train_epochs"),
     "rl_epochs": ("rl", "num_train_epochs"),
@@ -30,7 +19,7 @@ _ONE_STAGE = {
         name: ("xe", name)
         for name in ("learning_rate", "backbone_learning_rate", "num_train_epochs", "captions_per_example")
     },
-    **{name: ("rl", name) for name in _GPC_FIELDS - _XE_FIELDS},
+    **{name: ("rl", name) for name in GPC_FIELDS - XE_FIELDS},
 }
 _FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
 STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
@@ -87,9 +76,9 @@ class Settings:
             if name in _ONE_STAGE:
                 stage, argument = _ONE_STAGE[name]
                 getattr(self, stage)[argument] = value
-            elif name in _XE_FIELDS or name == "batch_size":
+            elif name in XE_FIELDS or name == "batch_size":
                 self._update_stages({name: value}, {name: value})
-            elif name not in _SECTIONS:
+            elif name not in SECTIONS:
                 setattr(self, name, value)
         self._update_stages(layer.get("xe", {}), layer.get("rl", {}))
         self.architecture.update(layer.get("architecture", {}))
@@ -106,10 +95,10 @@ class Settings:
 
 def resolve_settings(flags: dict[str, Any], init_model: str | None = None) -> Settings:
     """Flags win over the recipe, and the recipe over the defaults. `init_model` is the architecture of `--init`."""
-    recipe = _checked_recipe(flags["recipe"]) if "recipe" in flags else {}
+    recipe = checked_recipe(flags["recipe"]) if "recipe" in flags else {}
     model = flags.get("model") or recipe.get("model") or init_model or "lstm"
     settings = Settings()
-    defaults = {"model": STOCK, "batch_size": 8} if model == STOCK else _checked_recipe(model)
+    defaults = {"model": STOCK, "batch_size": 8} if model == STOCK else checked_recipe(model)
     for layer in (defaults, recipe, {name: value for name, value in flags.items() if name != "recipe"}):
         settings.apply(layer)
     if init_model not in (None, model):
@@ -150,64 +139,3 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         raise ValueError(
             "This recipe names no backbone. Give --backbone, such as a folder from `captioner convert-i3d`."
         )
-
-
-class _Parser(HfArgumentParser):
-    """Reads our flags and the training arguments, and returns only those that were given."""
-
-    def __init__(self, source: str) -> None:
-        super().__init__(GPCTrainingArguments, allow_abbrev=False, add_help=False)
-        self.source = source
-        add_setting_flags(self)
-        for action in self._actions:
-            action.default = argparse.SUPPRESS
-
-    def read(self, words: list[str]) -> dict[str, Any]:
-        given, unknown = self.parse_known_args(words)
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            similar = difflib.get_close_matches(
-                flag, [name for name in self._option_string_actions if "_" not in name], 1
-            )
-            self.error(f"there is no setting {flag}." + (f" Did you mean {similar[0]}?" if similar else ""))
-        return vars(given)
-
-    def read_mapping(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """A recipe's values go through the flags' own checks, which also read YAML's text `1e-5` as a number."""
-        values = {}
-        for name, value in settings.items():
-            flag = f"--{name.replace('_', '-')}"
-            action = self._option_string_actions.get(flag)
-            if value is None and name != "backbone":
-                self.error(f"{name} has no value. Give it one, or leave it out.")
-            if action is not None and (value is None or (isinstance(value, bool) and action.nargs == 0)):
-                values[name] = value
-            elif isinstance(value, list):
-                values.update(self.read([flag, *map(str, value)]))
-            else:
-                # YAML reads `eval_strategy: no` as False.
-                text = json.dumps(value) if isinstance(value, dict) else "no" if value is False else value
-                values.update(self.read([f"{flag}={text}"]))
-        return values
-
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{self.source}: {message}")
-
-
-def read_flags(words: list[str]) -> dict[str, Any]:
-    return _Parser("captioner train").read(words)
-
-
-def _checked_recipe(name: str) -> dict[str, Any]:
-    recipe, parser = read_recipe(name), _Parser(f"the recipe {name}")
-    sections = {key: recipe.pop(key) for key in _SECTIONS if key in recipe}
-    for key in recipe.keys() & {"recipe", "init", "output_dir"}:
-        parser.error(f"{key} cannot stand in a recipe. Give it as a flag.")
-    for key, section in sections.items():
-        if not isinstance(section, dict):
-            parser.error(f"{key} must hold settings of its own, such as `{key}: {{name: value}}`.")
-        if key in ("xe", "rl"):
-            sections[key] = parser.read_mapping(section)
-            for stray in section.keys() - (_XE_FIELDS if key == "xe" else _GPC_FIELDS) - {"batch_size"}:
-                parser.error(f"{stray} is not a training argument of the {key} stage. Move it to the top level.")
-    return {**parser.read_mapping(recipe), **sections}

@@ -12,7 +12,7 @@ from caption_cli.data_arguments import add_data_arguments, data_options
 from caption_cli.model_arguments import quiet_transformers
 from caption_cli.studies.folder import StudyFolder
 from caption_cli.studies.grid import ABLATIONS, OBJECTIVES, Cell, lay_out
-from caption_cli.train_flags import add_setting_flags, given_flags, positive_count
+from caption_cli.train_flags import add_setting_flags, positive_count
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from caption_cli.reports.findings import study_findings
-    from caption_cli.reports.tables import as_text, main_table
+    from caption_cli.reports.table_formats import as_text
+    from caption_cli.reports.tables import main_table
+    from caption_cli.settings_parser import given_flags
     from caption_cli.studies.estimate import in_words, measure_speeds, seconds_left
     from caption_cli.studies.experiment import Experiment
     from caption_cli.studies.schedule import work_through
 
     quiet_transformers()
-    flags, folder = given_flags(args), StudyFolder(args.output_dir)
+    flags, folder = given_flags(args), StudyFolder(args.output_dir, read_only=args.estimate)
     for name in flags.keys() & _SET_BY_GRID.keys():
         raise ValueError(f"A study sets --{name.replace('_', '-')} for each cell. Use --{_SET_BY_GRID[name]}.")
     if min(args.noise_batches, *args.seeds) < 0:

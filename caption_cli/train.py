@@ -8,7 +8,7 @@ from typing import Any
 
 from caption_cli.data_arguments import add_data_arguments, data_options
 from caption_cli.model_arguments import quiet_transformers
-from caption_cli.train_flags import add_setting_flags, given_flags
+from caption_cli.train_flags import add_setting_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from caption_cli.run import train
+    from caption_cli.settings_parser import given_flags
 
     quiet_transformers()
     record = train(args.data, data_options(args), args.output_dir, given_flags(args))

@@ -62,16 +62,6 @@ def add_setting_flags(parser: argparse.ArgumentParser, hidden: tuple[str, ...] =
     add("--tag-file", metavar="FILE", help="a parser's supertags (default: tag with the bundled model)")
 
 
-def given_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings and training arguments on a command line that `add_setting_flags` has served."""
-    from caption_cli.settings import read_flags
-
-    own = argparse.ArgumentParser(add_help=False)
-    add_setting_flags(own)
-    given = {action.dest: getattr(args, action.dest) for action in own._actions if action.dest in args}
-    return {**read_flags(args.trainer_flags), **given}
-
-
 def positive_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number of 1 or more")

@@ -107,4 +107,22 @@ def llava(captions):
     return transformers.LlavaForConditionalGeneration(config), [processor]
 
 
-MAKERS = {"blip": blip, "git": git, "encoder-decoder": encoder_decoder, "chat": chat, "llava": llava}
+def blip_2(captions):
+    """Has no chat template: its processor puts the image tokens before the prompt."""
+    tokenizer = byte_pairs(
+        captions, ["<pad>", "</s>", "<image>"], pad_token="<pad>", bos_token="</s>", eos_token="</s>"
+    )
+    tokenizer.add_bos_token = True
+    text = {"model_type": "opt", "ffn_dim": 64, "word_embed_proj_dim": 32, "vocab_size": len(tokenizer)}
+    config = transformers.Blip2Config(
+        vision_config=VISION | {"initializer_range": 0.1},
+        qformer_config=TEXT,
+        text_config=TEXT | text | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1},
+        num_query_tokens=2,
+        image_token_index=2,
+    )
+    processor = transformers.Blip2Processor(transformers.BlipImageProcessorPil(**SQUARE), tokenizer, num_query_tokens=2)
+    return transformers.Blip2ForConditionalGeneration(config), [processor]
+
+
+MAKERS = {"blip-2": blip_2, "blip": blip, "git": git, "encoder-decoder": encoder_decoder, "chat": chat, "llava": llava}

@@ -136,5 +136,7 @@ class CaptionerAdapter(Adapter):
             "image_size": self.processor.image_size,
             "max_caption_length": self.processor.max_caption_length,
             "decoding": describe_decoding(resolve_options(self.model.generation_config, None, {})),
+            **({"feature_skip": True} if getattr(config, "feature_skip", False) else {}),
+            **({"backbone_stages": len(config.stage_sizes)} if config.stage_sizes else {}),
             **{column: len(getattr(config, key)) for column, key in self._tasks.items()},
         }

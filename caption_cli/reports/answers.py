@@ -34,7 +34,7 @@ def _more_captions(findings: Findings) -> list[str]:
             reached = f"reaches CIDEr-D {group.cider.mean:.1f} ({group.cider.low:.1f} to {group.cider.high:.1f})"
         return [
             f"With {_captions(group)} per input, {group.objective} {reached}.",
-            "What another caption per input buys is not measured here. A study with several numbers of captions says.",
+            "What another caption per input buys is not measured here: that takes a study with two numbers of captions.",
         ]
     sentences = []
     for fewer, more in pairwise(best):
@@ -55,7 +55,9 @@ def _objectives(findings: Findings) -> list[str]:
     clauses = []
     for name, other in pairs:
         if found := name in fewest and fewest[name].gain_over(fewest.get(other)):
-            verb = ("beats" if found.mean > 0 else "is worse than") if found.is_clear else "is not clearly apart from"
+            verb = (
+                ("beats" if found.mean > 0 else "is worse than") if found.is_clear else "does not clearly differ from"
+            )
             clauses.append(f"{fewest[name].objective} {verb} {fewest[other].objective}: {_amount(found)}.")
     return [f"With {_captions(findings.best_at(findings.settings[0]))} per input, {' '.join(clauses)}"] * bool(clauses)
 

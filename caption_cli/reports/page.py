@@ -8,6 +8,7 @@ from caption_cli.reports import charts, tables
 from caption_cli.reports.answers import answers
 from caption_cli.reports.findings import Findings
 from caption_cli.reports.gallery import data_url, gallery_of
+from caption_cli.reports.table_formats import shown, write_csv
 from trainers.atomic import new_folder
 
 PAGE_NAME = "report.html"
@@ -44,7 +45,7 @@ def write_report(findings: Findings, folder: Path) -> Path:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["shown"] = tables.shown
+    environment.filters["shown"] = shown
     with new_folder(folder.resolve()) as staging:
         pictures = {}
         for name, draw in _CHARTS.items():
@@ -53,7 +54,7 @@ def write_report(findings: Findings, folder: Path) -> Path:
                 pictures[name] = data_url("image/png", (staging / f"{name}.png").read_bytes())
         filled = {name: table for name, make in _TABLES.items() if (table := make(findings)).rows}
         for name, table in filled.items():
-            tables.write_csv(table, staging / f"{name}.csv")
+            write_csv(table, staging / f"{name}.csv")
         page = environment.get_template("page.html").render(
             findings=findings,
             answers=answers(findings),

@@ -9,10 +9,10 @@ from pathlib import Path
 from datasets import DatasetDict
 
 from caption_cli.data_arguments import data_options
-from caption_cli.evaluate import choose_split
 from caption_cli.reports.findings import Findings
 from caption_cli.run_data import SUBSET_SEED, read_data, training_data
 from caption_cli.run_folder import RunFolder
+from caption_cli.scored_split import choose_split
 from caption_cli.settings import Settings
 from caption_cli.studies.cell_result import captions_of, load_trained, noise_of, summary_of
 from caption_cli.studies.folder import Json

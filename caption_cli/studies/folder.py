@@ -32,28 +32,33 @@ class Run:
 
 
 class StudyFolder:
-    """Several processes may work in it at once."""
+    """Several processes may work in it at once. With `read_only`, changes to the plan stay in memory."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        self.path, self.read_only = path, read_only
+        self._draft: Json | None = None
 
     @property
     def exists(self) -> bool:
         return (self.path / PLAN_NAME).is_file()
 
     def plan(self) -> Json:
-        plan = _read(self.path / PLAN_NAME) or {}
+        plan = self._draft or _read(self.path / PLAN_NAME) or {}
         if plan.get("format_version") != STUDY_VERSION:
             raise ValueError(f"{self.path} holds a study of a newer version of captioner. Upgrade it.")
         return plan
 
     @contextmanager
     def editing_plan(self) -> Iterator[Json]:
+        if self.read_only:
+            self._draft = self.plan() if self.exists or self._draft else {"format_version": STUDY_VERSION}
+            yield self._draft
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".study.lock"):
             plan = self.plan() if self.exists else {"format_version": STUDY_VERSION}
             yield plan
-            write_json(self.path / PLAN_NAME, plan)
+            _write(self.path / PLAN_NAME, plan)
 
     def cells(self) -> list[Cell]:
         return [Cell.from_json(values) for values in self.plan()["cells"]]
@@ -71,7 +76,8 @@ class StudyFolder:
         return _read(self.path / "inputs.json") or {}
 
     def save_scored_inputs(self, inputs: Json) -> None:
-        write_json(self.path / "inputs.json", inputs)
+        if not self.read_only:
+            _write(self.path / "inputs.json", inputs)
 
     def trials(self, cell: Cell) -> list[Run]:
         """The runs that choose this cell's learning rate. Every objective gets as many."""
@@ -102,14 +108,14 @@ class StudyFolder:
         return _read(self._of(run) / "result.json")
 
     def save_result(self, run: Run, result: Json) -> None:
-        write_json(self._of(run) / "result.json", result)
+        _write(self._of(run) / "result.json", result)
 
     def failure(self, run: Run) -> str | None:
         return (_read(self._of(run) / "failure.json") or {}).get("error")
 
     def save_failure(self, run: Run, error: str) -> None:
         self._of(run).mkdir(parents=True, exist_ok=True)
-        write_json(self._of(run) / "failure.json", {"error": error})
+        _write(self._of(run) / "failure.json", {"error": error})
 
     def forget_failure(self, run: Run) -> None:
         (self._of(run) / "failure.json").unlink(missing_ok=True)
@@ -142,7 +148,7 @@ def _read(path: Path) -> Json | None:
         raise ValueError(f"{path} is damaged ({error}). Copy it again, or delete it to have it made anew.") from error
 
 
-def write_json(path: Path, content: Json) -> None:
+def _write(path: Path, content: Json) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with partial.open("w", encoding="utf-8") as file:
         json.dump(content, file, indent=1)

@@ -6,7 +6,8 @@ from filelock import FileLock
 from PIL import Image
 
 from caption_cli.recipe import recipe_names
-from caption_cli.settings import read_flags, resolve_settings
+from caption_cli.settings import resolve_settings
+from caption_cli.settings_parser import read_flags
 from dataset_scripts import keep_captions, load_captions
 from modeling_captioning import pipeline
 

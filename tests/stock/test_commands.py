@@ -73,6 +73,7 @@ def test_xe_and_then_gpc_raise_the_score_and_the_folder_is_stock(train, captione
     assert json.loads(scored.out)["count"] == 8 and json.loads(scored.out)["decoding"] == "greedy"
 
 
+@pytest.mark.parametrize("family", ["blip", "git", "encoder-decoder", "chat", "blip-2"])
 def test_the_prompt_and_the_decoding_are_saved(train, captioner, family, shapes, tmp_path, run_card):
     (tmp_path / "beams.yaml").write_text("decoding: {num_beams: 3, no_repeat_ngram_size: 2}")
     prompt = 'a "red" ```\n\''

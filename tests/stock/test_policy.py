@@ -23,7 +23,7 @@ HOSTILE_SETTINGS = {
     "suppress_tokens": [14, 15],
     "max_new_tokens": 6,
 }
-every_family = pytest.mark.parametrize("family", ["blip", "git", "encoder-decoder", "chat", "llava"])
+every_family = pytest.mark.parametrize("family", ["blip", "git", "encoder-decoder", "chat", "llava", "blip-2"])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,7 +115,7 @@ def test_the_answer_is_what_the_scores_say():
     }
     first, second = answers(Findings("data", "test", "ptb", {"references": references}, outcomes))
     assert first.startswith("Going from 1 caption per input to 5 buys +600.0") and "+150.0 for each added" in first
-    assert "GPC is not clearly apart from XE: +33.3" in second
+    assert "GPC does not clearly differ from XE: +33.3" in second
 
 
 def test_a_single_run_with_and_without_its_data(captioner, shapes_folder, small, tmp_path):
@@ -145,3 +146,9 @@ def test_what_is_no_study_or_no_report_is_refused(captioner, finished_study, tmp
     assert (tmp_path / "scores.csv").read_text() == "mine"
     (tmp_path / "study.json").write_text('{"format_version": 2}')
     assert "Upgrade" in captioner("report", tmp_path).err
+
+
+def test_a_study_of_format_1_still_opens(captioner, tmp_path):
+    assert captioner("report", Path(__file__).parent / "released/v1-study", "--output-dir", tmp_path).status == 0
+    assert [round(float(row["CIDEr-D"]), 1) for row in rows_of(tmp_path / "scores.csv")] == [33.2, 38.1, 128.0, 128.0]
+    assert len(list(tmp_path.glob("*.png"))) == 4

@@ -74,7 +74,12 @@ def test_the_budget_is_equal(finished_study):
 
 def test_a_stopped_study_resumes_and_can_grow(study, trained, tmp_path):
     estimate = study(*ONE, "--estimate")
-    assert "3 runs are left" in estimate.out and " min" in estimate.out and not trained
+    assert (
+        "3 runs are left" in estimate.out
+        and " min" in estimate.out
+        and not trained
+        and not (tmp_path / "study").exists()
+    )
     trained.fails["re-1_gpc_seed-1"] = KeyboardInterrupt
     assert study(*ONE).status == 130
     trained.fails.clear()

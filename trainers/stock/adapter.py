@@ -207,7 +207,8 @@ class StockCaptioner(Adapter):
         return [self.prompter.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
 
     def caption(self, inputs: Tensors) -> list[str]:
-        return self.generate(inputs)[0]
+        with self._running():
+            return self.generate(inputs)[0]
 
     @torch.no_grad()
     def generate(self, inputs: Tensors, count: int = 1, scored: bool = False) -> tuple[list[str], list[float]]:
@@ -217,7 +218,7 @@ class StockCaptioner(Adapter):
         if config.max_new_tokens is None and config.max_length is None:
             config.max_new_tokens = _USUAL_STEPS
         self._dropout.off()
-        with self._running(), generation_config_of_all(self.model, config):
+        with generation_config_of_all(self.model, config):
             output = self.model.generate(**inputs)
         tokens = output.sequences[:, self.prompter.context(inputs).shape[1] :]
         return self._texts(tokens), decoding.scores_of(output, tokens, self.policy.is_end(tokens)) if scored else []

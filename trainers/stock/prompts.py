@@ -45,6 +45,7 @@ class Prompter:
 
     def _process(self, images: list[Any], text: str, **options: Any) -> Tensors:
         self.tokenizer.padding_side = "left"
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         batch = self.processor(images=images, text=[text] * len(images), padding=True, return_tensors="pt", **options)
         return dict(batch)
 
