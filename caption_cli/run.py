@@ -1,5 +1,6 @@
 """One training run, from data to a finished model folder. Running it again resumes it."""
 
+import gc
 import logging
 import os
 from contextlib import nullcontext
@@ -64,8 +65,11 @@ def train(
                 fit_epochs_to_data(args, settings, objective, data["train"])
                 is_last = objective == settings.stages[-1]
                 _run_stage(model, objective, args, data, folder, {**identity, **facts}, is_last)
-                # RL starts from the saved model whether or not the run was interrupted.
-                model = model if is_last else load_start(folder.xe_model, settings)
+                if not is_last:
+                    del model
+                    gc.collect()  # A trainer and its model refer to each other.
+                    # RL starts from the saved model whether or not the run was interrupted.
+                    model = load_start(folder.xe_model, settings)
         processes.wait_for_everyone()
     if not processes.is_main_process:
         return None

@@ -13,12 +13,13 @@ RECORD_VERSION = 1
 
 def record_of(model: FolderModel) -> dict[str, Any]:
     """The record of a model's training so far."""
-    saved = model.description().get(RECORD_NAME)
-    return new_record() if saved is None else parse_record(saved, f"{model.name_or_path}/{RECORD_NAME}")
+    return record_in(model.description(), model.name_or_path)
 
 
-def new_record() -> dict[str, Any]:
-    return {"format_version": RECORD_VERSION, "stages": []}
+def record_in(description: dict[str, bytes], source: object) -> dict[str, Any]:
+    if RECORD_NAME not in description:
+        return {"format_version": RECORD_VERSION, "stages": []}
+    return parse_record(description[RECORD_NAME], f"{source}/{RECORD_NAME}")
 
 
 def parse_record(content: bytes, name: str) -> dict[str, Any]:

@@ -92,7 +92,8 @@ def pipeline(
     `options` are `device`, `batch_size` and defaults for each call, such as `num_beams`.
     """
     if model is None:
-        model = load_bundled().to(dtype or torch.float32)
+        dtype = torch.float32 if dtype in (None, "auto") else dtype
+        model = load_bundled().to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     elif isinstance(model, str | Path):
         model = load_model(model, dtype or "auto", revision=revision, token=token)
     elif dtype is not None:

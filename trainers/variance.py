@@ -38,6 +38,7 @@ def measure_variance(
         one of a validation input's references is used, which is the paper's noise; and that of a batch's `gradient`
         over draws, summed over the weights.
     """
+    adapter.model.train()  # cuDNN cannot differentiate an LSTM otherwise. Sampling and replay have no dropout.
     corpus = [caption for captions in train.captions for caption in captions]
     score = prepare_reward(reward, train.captions, tokenizer)
     drawn: list[Rewards] = []

@@ -34,7 +34,7 @@ def _more_captions(findings: Findings) -> list[str]:
             reached = f"reaches CIDEr-D {group.cider.mean:.1f} ({group.cider.low:.1f} to {group.cider.high:.1f})"
         return [
             f"With {_captions(group)} per input, {group.objective} {reached}.",
-            "What another caption per input buys is not measured here: that takes a study with two numbers of captions.",
+            "What another caption per input buys is not measured: that takes a study with two numbers of captions.",
         ]
     sentences = []
     for fewer, more in pairwise(best):

@@ -33,6 +33,7 @@ def test_with_no_model_named_the_bundled_one_captions(tiny_bundle, tiny_model_fo
     expected = pipeline(tiny_model_folder)(files)
     assert pipeline()(files) == expected
     assert captioner("caption", files[0]).out == f"{files[0]}\t{expected[0][0]['generated_text']}\n"
+    assert pipeline(dtype="bfloat16").model.dtype == torch.bfloat16
     pipeline().save_pretrained(tmp_path / "whole")
     assert pipeline(tmp_path / "whole")(files) == expected and (tmp_path / "whole/README.md").exists()
 

@@ -126,10 +126,13 @@ def test_a_failed_push_loses_nothing(hub, train_and_push, tmp_path):
 def test_a_model_of_transformers_is_pushed_and_pulled(hub, captioner, stock_folder, shapes_folder, shapes, tmp_path):
     flags = ["--init", stock_folder("git"), "--objective", "xe", "--max-steps", 1, "--prompt", "a", "--lora-rank", 2]
     assert captioner("train", "--data", shapes_folder, "--output-dir", tmp_path / "model", *flags).status == 0
+    with (tmp_path / "model/README.md").open("a") as card:
+        card.write("My own line.")
     result = captioner("push", "--model", tmp_path / "model", "--hub-model-id", "someone/git")
     assert result.status == 0, result.err
     pushed = hub.files("someone/git")
     assert set(pushed) == model_files(tmp_path / "model") and b'"someone/git"' in pushed["README.md"]
+    assert pushed["README.md"].endswith(b"My own line.")
     for name in ("model.safetensors", "generation_config.json", "training_record.json"):
         assert pushed[name] == (tmp_path / "model" / name).read_bytes()
     local, pulled = (
@@ -137,3 +140,7 @@ def test_a_model_of_transformers_is_pushed_and_pulled(hub, captioner, stock_fold
         for model in (tmp_path / "model", "someone/git")
     )
     assert local.out == pulled.out and pulled.status == 0
+
+    flags += ["--no-merge-lora", "--output-dir", tmp_path / "adapter"]
+    assert captioner("train", "--data", shapes_folder, *flags).status == 0
+    assert "a folder of this machine" in captioner("push", "--model", tmp_path / "adapter").err

@@ -111,6 +111,7 @@ def test_a_failed_cell_is_shown_and_never_averaged_and_is_tried_again(study, tra
 
 def test_the_ablations_train_what_they_name(study, captioner, tmp_path):
     flags = [*ONE, "--objectives", "xe", "--ablations", "mlaic", "mixtures", "--objects", "nouns", "--max-steps", 1]
+    flags += ["--noise-batches", 1]
     result = study(*flags, kind="mlaic")
     assert result.status == 0, result.err
     cells = tmp_path / "study/cells"

@@ -12,13 +12,14 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from model_cards.record import description_files, record_in
 from modeling_captioning.losses import target_log_probs
 from modeling_captioning.modeling_base import CaptionerOutput
 from modeling_captioning.processing_captioning import IGNORED
 from modeling_captioning.vocabulary import length_limit
 from trainers.adapter import Adapter, Rollouts, Tensors
 from trainers.stock import decoding, lora
-from trainers.stock.folder import read_record, source_name, write_folder
+from trainers.stock.folder import read_description, source_name, write_folder
 from trainers.stock.loading import ProcessorPair, change_image_processor, load_processor, load_stock_model
 from trainers.stock.policy import DropoutSwitch, Policy, generation_config_of_all
 from trainers.stock.probe import refusing, require_faithful_replay
@@ -65,7 +66,8 @@ class StockCaptioner(Adapter):
         **hub_options: Any,
     ) -> None:
         source = model if isinstance(model, str | Path) else getattr(model, "name_or_path", "")
-        self._record = read_record(source, **hub_options) if model is source else read_record("")
+        self._description = read_description(source, **hub_options)
+        self._record = record_in(self._description, source)
         model = load_stock_model(source, dtype, **hub_options) if model is source else model
         self._peft = model if hasattr(model, "get_base_model") else None
         self.model = model.get_base_model() if self._peft else model
@@ -253,11 +255,19 @@ class StockCaptioner(Adapter):
         return self._record
 
     def attach_record(self, record: dict[str, Any]) -> None:
-        self._record = record
+        self._record, self._description = record, description_files(record)
 
     def save(self, folder: Path | str) -> None:
         self._dropout.as_configured()
-        write_folder(Path(folder), self.model, self.processor, self._record, self._peft, self.merge_lora)
+        write_folder(Path(folder), self.model, self.processor, self._description, self._peft, self.merge_lora)
+
+    def push(self, repo_id: str, **options: Any) -> Any:
+        if not self.merge_lora and Path(self.model.name_or_path).is_dir():
+            raise ValueError(
+                "These adapters need a base model that is a folder of this machine. Push that model first and train "
+                "from its Hub id, or merge the adapters into it."
+            )
+        return super().push(repo_id, **options)
 
     def _trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -5,15 +5,18 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from model_cards.record import description_files, new_record, parse_record
 from modeling_captioning.backbones import optional_file, portable_name
-from modeling_captioning.model_folder import RECORD_NAME
+from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME
 from trainers.stock import lora
 
 
-def read_record(source: str | Path, **hub_options: Any) -> dict[str, Any]:
-    path = optional_file(source, RECORD_NAME, **hub_options) if source else None
-    return parse_record(path.read_bytes(), f"{source}/{RECORD_NAME}") if path else new_record()
+def read_description(source: str | Path, **hub_options: Any) -> dict[str, bytes]:
+    """The training record and the card of a model that this package has trained; otherwise nothing."""
+    try:
+        paths = {name: optional_file(source, name, **hub_options) for name in (RECORD_NAME, CARD_NAME) if source}
+    except (OSError, ValueError):  # A model in memory may name a folder that has gone.
+        return {}
+    return {name: path.read_bytes() for name, path in paths.items() if path and paths[RECORD_NAME]}
 
 
 def source_name(model: PreTrainedModel) -> str:
@@ -21,7 +24,7 @@ def source_name(model: PreTrainedModel) -> str:
 
 
 def write_folder(
-    folder: Path, model: PreTrainedModel, processor: Any, record: dict[str, Any], adapted: Any, merge: bool
+    folder: Path, model: PreTrainedModel, processor: Any, description: dict[str, bytes], adapted: Any, merge: bool
 ) -> None:
     if adapted is not None and not merge:
         lora.save_adapter(adapted, folder)
@@ -30,7 +33,7 @@ def write_folder(
         _forget_paths(model.config)
         (model if adapted is None else lora.merged(adapted)).save_pretrained(folder)
     processor.save_pretrained(folder)
-    for name, content in description_files(record).items() if record["stages"] else ():
+    for name, content in description.items():
         (folder / name).write_bytes(content)
 
 
