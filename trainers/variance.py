@@ -38,7 +38,6 @@ def measure_variance(
         one of a validation input's references is used, which is the paper's noise; and that of a batch's `gradient`
         over draws, summed over the weights.
     """
-    adapter.model.train()  # cuDNN cannot differentiate an LSTM otherwise. Sampling and replay have no dropout.
     corpus = [caption for captions in train.captions for caption in captions]
     score = prepare_reward(reward, train.captions, tokenizer)
     drawn: list[Rewards] = []
@@ -86,12 +85,15 @@ def _advantages(name: str, drawn: Rewards) -> Tensor:
 
 def _gradient_gap(adapter: Adapter, inputs: Any, name: str, pair: list[Rollouts], rewards: list[Rewards]) -> float:
     """The squared distance between two draws' gradients, whose mean is twice the variance."""
+    was_training = adapter.model.training
+    adapter.model.train()  # cuDNN cannot differentiate an LSTM otherwise. Replay has no dropout.
     adapter.model.zero_grad()
     for sign, draw, own in zip((1, -1), pair, rewards, strict=True):
         log_probs = adapter.forward(adapter.model, inputs, None, draw.first(_COMPARED[name][1])).log_probs
         (sign * _advantages(name, own).to(log_probs) * log_probs).mean().backward()
     gap = sum(float(weight.grad.square().sum()) for weight in adapter.model.parameters() if weight.grad is not None)
     adapter.model.zero_grad()
+    adapter.model.train(was_training)
     return gap
 
 
