@@ -111,8 +111,8 @@ def _scores(record: Record) -> list[str]:
     ]
     return [
         "## Scores",
-        f"On {last['inputs']:,} validation inputs, ×100, with {as_text(record['model']['decoding'])}. These inputs "
-        "picked the model, so expect a little less on new ones.",
+        f"On {last['inputs']:,} validation inputs, ×100. Decoding: {as_text(record['model']['decoding'])}. By default "
+        "these inputs pick the model, so expect a little less on new ones.",
         _table(["After", "Step kept", *(_SCORES[name] for name in shown)], rows),
         f"Signature: {as_text(last['signature'])}",
         "## Examples",
