@@ -118,5 +118,7 @@ def curves_chart(findings: Findings) -> Figure | None:
     for captions, column in zip(findings.settings, panels.T, strict=True):
         column[0].set_title(setting_name(captions))
         column[-1].set_xlabel("Epoch")
+    for panel in panels.flat:
+        panel.locator_params(axis="x", integer=True, nbins=6)
     _legend(figure)
     return figure
