@@ -27,7 +27,7 @@ from workloads import StepTimer, Workload, now
 from caption_cli.model_arguments import quiet_transformers
 from dataset_scripts.features import cached_features
 from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
-from modeling_captioning.linear_layers import linear
+from modeling_captioning.layers_linear import linear
 
 # Model, objective, inputs in a batch, and captions or samples for each.
 STEPS = {
@@ -93,7 +93,7 @@ def features(pictures: Path, device: str, repeats: int) -> Figures:
 
 def _against_limit(seconds: list[float], work: Callable[[], object], device: str) -> Figures:
     # The counter knows only torch's plain products.
-    with patch("modeling_captioning.linear_layers._HAS_ONEDNN", False), FlopCounterMode(display=False) as counter:
+    with patch("modeling_captioning.onednn.is_usable", lambda: False), FlopCounterMode(display=False) as counter:
         work()
     left, right = torch.rand(2, 2048, 2048, device=device)
     best_rate = 2 * 2048**3 / min(_seconds(lambda: linear(left, right)) for _ in range(5))

@@ -90,12 +90,12 @@ class Workload:
         return load_model(self.folder / kind)
 
     def fill_cache(self, model: Captioner, rows: Dataset) -> None:
-        store, chance = feature_store(model, model.attached_processor()), np.random.default_rng(0)
+        store, rng = feature_store(model, model.attached_processor()), np.random.default_rng(0)
         missing = [digest for digest in file_digests(rows["file"][:]) if digest not in store]
         store.require_space(len(missing))
         for start in range(0, len(missing), 256):
             keys = missing[start : start + 256]
-            store.append(keys, chance.random((len(keys), *store.shape), dtype=np.float32))
+            store.append(keys, rng.random((len(keys), *store.shape), dtype=np.float32))
 
     def trainer(
         self, objective: str, model: Captioner, rows: Dataset, batch: int, steps: int, **arguments: Any

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from modeling_captioning.clips import natural_order
 from modeling_captioning.media import MEDIA_SUFFIXES
+from modeling_captioning.media_clips import natural_order
 from modeling_captioning.media_streams import is_url
 
 

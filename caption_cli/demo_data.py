@@ -15,24 +15,24 @@ _THINGS = list(itertools.product(_COLOURS, _CORNERS))
 
 def draw_data_set(folder: Path, sizes: dict[str, int], seed: int = 0) -> None:
     """Writes an image folder with a metadata.jsonl. `sizes` gives the pictures in each split."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for split, size in sizes.items():
         for index in range(size):
-            picture, captions = _scene(chance)
+            picture, captions = _scene(rng)
             name = f"{split}-{index:04}.png"
             picture.save(folder / name)
             rows.append({"file_name": name, "captions": captions, "split": split})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
-def _scene(chance: random.Random) -> tuple[Image.Image, list[str]]:
-    picture = Image.new("RGB", (SIZE, SIZE), (chance.randint(235, 255),) * 3)
-    stacked, things = chance.random() < 0.5, chance.sample(_THINGS, 2)
+def _scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
+    picture = Image.new("RGB", (SIZE, SIZE), (rng.randint(235, 255),) * 3)
+    stacked, things = rng.random() < 0.5, rng.sample(_THINGS, 2)
     for (colour, shape), along in zip(things, (SIZE // 4, 3 * SIZE // 4), strict=True):
-        place = (SIZE // 2 + chance.randint(-3, 3), along + chance.randint(-2, 2))
-        circle = (*(place if stacked else place[::-1]), chance.randint(11, 14))
+        place = (SIZE // 2 + rng.randint(-3, 3), along + rng.randint(-2, 2))
+        circle = (*(place if stacked else place[::-1]), rng.randint(11, 14))
         ImageDraw.Draw(picture).regular_polygon(circle, _CORNERS[shape], fill=_COLOURS[colour])
     first, second = (f"a {colour} {shape}" for colour, shape in things)
     relations = ("above", "on top of") if stacked else ("to the left of", "next to")

@@ -32,7 +32,7 @@ def draw_explanation(pipe: Any, frames: Any, target: Path, **options: Any) -> No
     ]
     headings = [(result["generated_text"], 20, "black")]
     if objects := list(result.get("objects", {}).items())[:_OBJECTS_SHOWN]:
-        headings.append(("Objects: " + ", ".join(f"{name} {chance:.0%}" for name, chance in objects), 15, "#444444"))
+        headings.append(("Objects: " + ", ".join(f"{name} {share:.0%}" for name, share in objects), 15, "#444444"))
 
     top, cell_width, cell_height = _GAP + 30 * len(headings), _TILE + _GAP, picture.height + _LABEL + _GAP
     width = _GAP + _COLUMNS * cell_width

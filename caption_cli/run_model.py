@@ -10,13 +10,10 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import set_seed
 
 from caption_cli.settings import STOCK, STOCK_ONLY, Settings, resolve_settings
-from modeling_captioning import (
-    CaptioningProcessor,
-    LstmCaptionerForConditionalGeneration,
-    MlaicForConditionalGeneration,
-)
+from modeling_captioning import CaptioningProcessor
+from modeling_captioning.architectures import ARCHITECTURES
 from modeling_captioning.backbones import optional_file, portable_name
-from modeling_captioning.generation import set_decoding
+from modeling_captioning.decoding_options import set_decoding
 from modeling_captioning.loading import is_stock, load_model, read_config
 from modeling_captioning.modeling_base import Captioner
 from trainers import StockCaptioner
@@ -25,10 +22,6 @@ from trainers.captioner_adapter import CaptionerAdapter
 
 logger = logging.getLogger(__name__)
 
-ARCHITECTURES: dict[str, type[Captioner]] = {
-    "lstm": LstmCaptionerForConditionalGeneration,
-    "mlaic": MlaicForConditionalGeneration,
-}
 _INPUTS_SAMPLED, _RARELY = 5000, 0.05
 _PROCESSOR_SETTINGS = ("min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
@@ -80,11 +73,10 @@ def settings_for(flags: dict[str, Any]) -> Settings:
         return resolve_settings(flags)
     if is_stock(init):
         return resolve_settings(flags, STOCK)
-    config = read_config(init)
+    architecture, config = read_config(init)
     if "backbone" in flags and portable_name(flags["backbone"]) == config.get("backbone_name"):
         flags = {name: value for name, value in flags.items() if name != "backbone"}
-    names = {model.config_class.model_type: name for name, model in ARCHITECTURES.items()}
-    return resolve_settings(flags, names[config["model_type"]])
+    return resolve_settings(flags, architecture)
 
 
 def start_of(settings: Settings) -> str:

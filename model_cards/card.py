@@ -6,20 +6,10 @@ from typing import Any
 import yaml
 
 from model_cards.stock_usage import stock_usage
+from modeling_captioning.architectures import ARCHITECTURES, architecture_of
 from modeling_captioning.hub_upload import MODEL_PLACEHOLDER
+from modeling_captioning.modeling_base import Captioner
 
-_ARCHITECTURES = {
-    "lstm-captioner": (
-        "LSTM captioner",
-        "A pooled feature of the input starts an LSTM that writes the caption (Chen, Wu, Zhao and Jin, "
-        '"Language Resource Efficient Learning for Captioning", 2021).',
-    ),
-    "mlaic": (
-        "MLAIC captioner",
-        "Two LSTMs attend to a grid of features and write the caption (Zhao et al., "
-        '"A Multi-task Learning Approach for Image Captioning", 2018).',
-    ),
-}
 _TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
 _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
 LABEL_SOURCES = {"objects": "Object labels", "tags": "Source of the model-labelled supertags"}
@@ -44,7 +34,8 @@ def render_card(record: Record) -> str:
         title, usage = "Fine-tuned captioner", stock_usage(model)
         summary = f"This is {as_text(model['base_model'])}, fine-tuned to caption pictures with {objectives}."
     else:
-        (title, summary), usage = _ARCHITECTURES[model["architecture"]], _USAGE
+        architecture = ARCHITECTURES.get(architecture_of(model["architecture"]) or "", Captioner)
+        title, summary, usage = architecture.card_title, architecture.card_summary, _USAGE
         summary += f" It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}."
     sections = [
         f"---\n{yaml.safe_dump(_metadata(record, title), sort_keys=False)}---",

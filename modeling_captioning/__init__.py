@@ -1,19 +1,24 @@
 """Image and video captioners for transformers. Importing this package registers them with the Auto classes."""
 
-from .configuration_captioning import LstmCaptionerConfig, MlaicConfig
+from .architectures import register_architecture
+from .configuration_captioning import CaptionerConfig
 from .loading import pipeline
-from .loading import register as _register
-from .modeling_lstm import LstmCaptionerForConditionalGeneration
-from .modeling_mlaic import MlaicForConditionalGeneration
+from .modeling_base import Captioner
+from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
+from .modeling_mlaic import MlaicConfig, MlaicForConditionalGeneration
 from .processing_captioning import CaptioningProcessor
 
 __all__ = [
+    "Captioner",
+    "CaptionerConfig",
     "CaptioningProcessor",
     "LstmCaptionerConfig",
     "LstmCaptionerForConditionalGeneration",
     "MlaicConfig",
     "MlaicForConditionalGeneration",
     "pipeline",
+    "register_architecture",
 ]
 
-_register()
+register_architecture("lstm", LstmCaptionerForConditionalGeneration)
+register_architecture("mlaic", MlaicForConditionalGeneration)

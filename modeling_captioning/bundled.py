@@ -10,8 +10,7 @@ import torch
 from transformers import GenerationConfig, initialization
 
 from .backbones import load_backbone
-from .configuration_captioning import LstmCaptionerConfig
-from .modeling_lstm import LstmCaptionerForConditionalGeneration
+from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ def save_bundled(model: LstmCaptionerForConditionalGeneration, backbone: str, fo
     (folder / _BACKBONE_NAME).write_text(json.dumps(source, indent=1) + "\n", encoding="utf-8")
     model.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
-    model.write_companions(folder)
+    model.write_extra_files(folder)
 
 
 def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGeneration:
@@ -55,7 +54,7 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
             "the Hugging Face cache and try again, or upgrade captioner."
         )
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    model.read_companions(folder)
+    model.read_extra_files(folder)
     return model.eval()
 
 

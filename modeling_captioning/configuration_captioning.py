@@ -1,10 +1,9 @@
-"""Configurations of the two captioners."""
+"""The settings that every architecture has. Each adds its own beside its model."""
 
 import dataclasses
 import difflib
 from typing import Any, ClassVar, Literal
 
-from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
 
 from .configuration_i3d import I3DConfig
@@ -26,7 +25,7 @@ _KEYS_OF_TRANSFORMERS = {
 
 
 class CaptionerConfig(PreTrainedConfig):
-    """What both captioners share.
+    """What all captioners share.
 
     Args:
         vision_config: The backbone's configuration, or a dict of it.
@@ -35,8 +34,8 @@ class CaptionerConfig(PreTrainedConfig):
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
         stage_sizes: Channels of each stage, if the feature joins several stages of the backbone.
         train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
-        shared_embedding: The output layer's weights also embed the words. By default, the LSTM captioner's do
-            if `embedding_size` equals `hidden_size`.
+        shared_embedding: The output layer's weights also embed the words. By default they do if `embedding_size`
+            equals `hidden_size`.
         feature_dropout: Dropout on the backbone's features.
         embedding_dropout: Dropout on word embeddings.
         dropout: Dropout before the output layer.
@@ -103,7 +102,7 @@ class CaptionerConfig(PreTrainedConfig):
                 raise ValueError(f"{name} is {value}, but a loss weight must be 0 or more.")
 
     @property
-    def unspoken_token_ids(self) -> list[int]:
+    def banned_token_ids(self) -> list[int]:
         """Tokens that the model reads but never writes."""
         return [self.pad_token_id, self.bos_token_id, self.unk_token_id]
 
@@ -113,51 +112,3 @@ def _backbone_config(model_type: str, **settings: Any) -> PreTrainedConfig:
     if model_type == I3DConfig.model_type:
         return I3DConfig(**settings)
     return AutoConfig.for_model(model_type, **settings)
-
-
-@strict
-class LstmCaptionerConfig(CaptionerConfig):
-    """The captioner of Chen et al. (2021): one pooled feature starts an LSTM. See `CaptionerConfig` for the rest.
-
-    Args:
-        feature_skip: The first state also goes, through a linear layer, to the output at every step. With few
-            captions an LSTM does not learn to remember the picture.
-        feature_scale: Multiplies the standardised feature. Below 1, it keeps a wide feature from saturating the state.
-    """
-
-    model_type = "lstm-captioner"
-
-    feature_skip: bool = False
-    feature_scale: float | int = 1.0
-
-
-@strict
-class MlaicConfig(CaptionerConfig):
-    """The multi-task captioner of Zhao et al. (2018). See `CaptionerConfig` for the shared settings.
-
-    Args:
-        hidden_size: Units of the language LSTM.
-        attention_lstm_size: Units of the attention LSTM.
-        attention_size: Width of the layer that scores each cell of the grid.
-        grid_size: Cells along each side of the grid.
-        object_names: The object categories. With none, there is no classifier and no gate ("w/o object").
-        object_words: Pairs of a category's index and a token that names it.
-        tag_names: The supertags. With none, there is no tag head and no tag feedback ("w/o syntax").
-        object_weight, word_weight, tag_weight: The lambdas of Eq. 13.
-        supervised_weight: The beta of Eq. 16: the share of Eq. 13 that stays in the loss during RL.
-    """
-
-    model_type = "mlaic"
-
-    shared_embedding: bool | None = False
-    attention_lstm_size: int = 1000
-    attention_size: int = 512
-    tag_embedding_size: int = 100
-    grid_size: int = 14
-    object_names: list[str] | None = None
-    object_words: list[list[int]] | None = None
-    tag_names: list[str] | None = None
-    object_weight: float | int = 0.2
-    word_weight: float | int = 0.7
-    tag_weight: float | int = 0.1
-    supervised_weight: float | int = 0.005

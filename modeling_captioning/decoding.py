@@ -5,13 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .decoder_state import Decoded, DecoderState, StepwiseModel
-from .vocabulary_search import best_tokens, draw_tokens
+from .decoding_state import Decoded, DecoderState, StepwiseModel
+from .decoding_vocabulary import best_tokens, draw_tokens
+from .layers_linear import loop_over_steps
 
 # Takes the tokens so far, with the start token, and the next token's scores; returns new scores.
 Constraints = Callable[[Tensor, Tensor], Tensor]
 
 
+@loop_over_steps()
 def decode(
     model: StepwiseModel,
     state: DecoderState,
@@ -19,11 +21,11 @@ def decode(
     samples: int = 0,
     greedy: bool = False,
     constraints: Constraints | None = None,
-    chances: Tensor | None = None,
+    uniforms: Tensor | None = None,
 ) -> Decoded:
     """Writes, for each input of a first state, `samples` sampled captions and then, if asked, the greedy one.
 
-    `chances` (captions, steps, 2) are the uniform numbers that decide the samples.
+    `uniforms` (captions, steps, 2) are the random numbers that decide the samples.
     """
     config, width, device = model.config, samples + greedy, state.slots.device
     state = state.fan_out(width)
@@ -33,8 +35,8 @@ def decode(
     scores = torch.zeros(len(words), device=device)
     ended = torch.zeros(len(words), dtype=torch.bool, device=device)
     # Drawn ahead, so that a caption does not depend on when the others end.
-    if samples and chances is None:
-        chances = torch.rand(len(words), max_steps, 2, device=device)
+    if samples and uniforms is None:
+        uniforms = torch.rand(len(words), max_steps, 2, device=device)
 
     for position in range(max_steps):
         rows = state.slots
@@ -43,7 +45,7 @@ def decode(
         if constraints is not None:
             logits = constraints(words[rows, : position + 1], logits)
         chosen, log_probs = _choose(
-            logits, None if chances is None else chances[rows, position], rows % width >= samples if greedy else None
+            logits, None if uniforms is None else uniforms[rows, position], rows % width >= samples if greedy else None
         )
 
         writing = ~ended[rows]
@@ -69,11 +71,11 @@ def decode(
     )
 
 
-def _choose(logits: Tensor, chances: Tensor | None, is_greedy: Tensor | None) -> tuple[Tensor, Tensor]:
+def _choose(logits: Tensor, uniforms: Tensor | None, is_greedy: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's next token and its log-probability."""
     probabilities = logits.softmax(-1)
-    chosen = best_tokens(logits, 1)[1][:, 0] if chances is None else draw_tokens(probabilities, chances)
-    if chances is not None and is_greedy is not None:
+    chosen = best_tokens(logits, 1)[1][:, 0] if uniforms is None else draw_tokens(probabilities, uniforms)
+    if uniforms is not None and is_greedy is not None:
         chosen = best_tokens(logits, 1)[1][:, 0].where(is_greedy, chosen)
     return chosen, probabilities.gather(1, chosen[:, None])[:, 0].log()
 

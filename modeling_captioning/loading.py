@@ -1,42 +1,28 @@
-"""Registers the models with transformers, and loads a model or a pipeline by name."""
+"""Loads a model or a pipeline by name."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .architectures import ARCHITECTURES, architecture_of
 from .backbones import optional_file
 from .bundled import load_bundled
 from .configuration_i3d import I3DConfig
 from .modeling_base import Captioner
 from .modeling_i3d import I3DModel
-from .modeling_lstm import LstmCaptionerForConditionalGeneration
-from .modeling_mlaic import MlaicForConditionalGeneration
-from .pipeline_captioning import CaptioningPipeline
+from .pipeline_captioning import TASK, CaptioningPipeline
 from .processing_captioning import CaptioningProcessor
 
-TASK = "image-captioning"
-_MODELS = {
-    model.config_class.model_type: model
-    for model in (LstmCaptionerForConditionalGeneration, MlaicForConditionalGeneration)
-}
-
-
-def register() -> None:
-    AutoConfig.register(I3DConfig.model_type, I3DConfig, exist_ok=True)
-    AutoModel.register(I3DConfig, I3DModel, exist_ok=True)
-    for model_type, model in _MODELS.items():
-        AutoConfig.register(model_type, model.config_class, exist_ok=True)
-        AutoModel.register(model.config_class, model, exist_ok=True)
-        AutoModelForImageTextToText.register(model.config_class, model, exist_ok=True)
-        AutoProcessor.register(model.config_class, CaptioningProcessor, exist_ok=True)
-    PIPELINE_REGISTRY.register_pipeline(
-        TASK, pipeline_class=CaptioningPipeline, pt_model=AutoModelForImageTextToText, type="multimodal"
-    )
+AutoConfig.register(I3DConfig.model_type, I3DConfig, exist_ok=True)
+AutoModel.register(I3DConfig, I3DModel, exist_ok=True)
+PIPELINE_REGISTRY.register_pipeline(
+    TASK, pipeline_class=CaptioningPipeline, pt_model=AutoModelForImageTextToText, type="multimodal"
+)
 
 
 def is_stock(source: str | Path, **hub_options: Any) -> bool:
@@ -47,11 +33,11 @@ def is_stock(source: str | Path, **hub_options: Any) -> bool:
         model_type = PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type")
     except (OSError, ValueError):
         return False
-    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and model_type not in _MODELS
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not architecture_of(model_type)
 
 
-def read_config(source: str | Path, **hub_options: Any) -> dict[str, Any]:
-    """The settings of one of our models."""
+def read_config(source: str | Path, **hub_options: Any) -> tuple[str, dict[str, Any]]:
+    """The architecture and the settings of one of our models."""
     remedy = "Give the Hub id of a captioner, or a folder that `captioner train` has finished."
     if Path(source).exists() and not Path(source, hub_options.get("subfolder", ""), "config.json").is_file():
         raise ValueError(f"{source} is not a model folder: it has no config.json. {remedy}")
@@ -59,21 +45,23 @@ def read_config(source: str | Path, **hub_options: Any) -> dict[str, Any]:
         config = PreTrainedConfig.get_config_dict(source, **hub_options)[0]
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot load the model {source}: {str(error).splitlines()[0]} {remedy}") from error
-    if (model_type := config.get("model_type")) not in _MODELS:
-        if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-            raise ValueError(f"{source} holds a {model_type} model. Load it with transformers, as its card shows.")
-        raise ValueError(
-            f"{source} holds a model of type {model_type!r}, which is not one of ours, nor one that "
-            f"AutoModelForImageTextToText loads without remote code. {remedy}"
-        )
-    return config
+    model_type = config.get("model_type")
+    if architecture := architecture_of(model_type):
+        return architecture, config
+    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        raise ValueError(f"{source} holds a {model_type} model. Load it with transformers, as its card shows.")
+    raise ValueError(
+        f"{source} holds a model of type {model_type!r}, which is not one of ours, nor one that "
+        f"AutoModelForImageTextToText loads without remote code. {remedy} For an architecture of your own, call "
+        "register_architecture first."
+    )
 
 
 def load_model(source: str | Path, dtype: Any = "auto", **hub_options: Any) -> Captioner:
     """Loads a folder or Hub id with the installed classes; the code saved with the model is never run."""
-    model_type = read_config(source, **hub_options)["model_type"]
+    architecture, _ = read_config(source, **hub_options)
     try:
-        return _MODELS[model_type].from_pretrained(source, dtype=dtype, **hub_options)
+        return ARCHITECTURES[architecture].from_pretrained(source, dtype=dtype, **hub_options)
     except StrictDataclassError as error:
         raise ValueError(f"The config.json of {source} is not valid: {error}") from error
 

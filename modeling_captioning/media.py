@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from .clips import Animation, Clip, FrameSequence, evenly_spaced, is_animated, natural_order
-from .images import as_shown, open_picture, picture_from_array
+from .media_clips import Animation, Clip, FrameSequence, evenly_spaced, is_animated, natural_order
 from .media_formats import gif_delays, is_gif, read_head, video_demuxer
+from .media_images import as_shown, open_picture, picture_from_array
 from .media_limits import Refusal, reason_of
 from .media_streams import is_url, open_stream
-from .videos import Video
+from .media_videos import Video
 
 # Suffixes only choose files from a folder. HEIC is listed so that such photos are refused by name, not passed over.
 PICTURE_SUFFIXES = frozenset(

@@ -9,10 +9,11 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from .backbones import optional_file, quiet_loading
+from .decoding_cider import NgramFrequencies
 from .hub_upload import upload_saved
-from .portable_code import save_code
+from .pipeline_captioning import TASK, CaptioningPipeline
+from .portable_code import code_reference, our_base, save_code
 from .processing_captioning import CaptioningProcessor
-from .token_cider import NgramFrequencies
 
 CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -25,23 +26,23 @@ class FolderModel(PreTrainedModel):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._companions: dict[str, bytes] = {}
+        self._extra_files: dict[str, bytes] = {}
         self._described_weights: list[float] = []
 
     def attach_processor(self, processor: CaptioningProcessor) -> None:
         with tempfile.TemporaryDirectory() as folder:
             processor.save_pretrained(folder)
-            self._companions.update({name: Path(folder, name).read_bytes() for name in _PROCESSOR_FILES})
+            self._extra_files.update({name: Path(folder, name).read_bytes() for name in _PROCESSOR_FILES})
 
     def attached_processor(self) -> CaptioningProcessor:
-        if any(name not in self._companions for name in _PROCESSOR_FILES):
+        if any(name not in self._extra_files for name in _PROCESSOR_FILES):
             raise ValueError(
                 f"{self.name_or_path or 'The model'} has no processor: {', '.join(_PROCESSOR_FILES)} must lie beside "
                 "its weights. Copy the whole model folder, or pass a CaptioningProcessor."
             )
         with tempfile.TemporaryDirectory() as folder:
             for name in _PROCESSOR_FILES:
-                Path(folder, name).write_bytes(self._companions[name])
+                Path(folder, name).write_bytes(self._extra_files[name])
             return CaptioningProcessor.from_pretrained(folder)
 
     def fitting_processor(self, given: CaptioningProcessor | None) -> CaptioningProcessor:
@@ -54,20 +55,20 @@ class FolderModel(PreTrainedModel):
         return processor
 
     def attach_ngram_frequencies(self, frequencies: NgramFrequencies) -> None:
-        self._companions[_NGRAMS_NAME] = frequencies.to_bytes()
+        self._extra_files[_NGRAMS_NAME] = frequencies.to_bytes()
 
     def ngram_frequencies(self) -> NgramFrequencies | None:
         """Those of the training captions, once the model has been trained."""
-        content = self._companions.get(_NGRAMS_NAME)
+        content = self._extra_files.get(_NGRAMS_NAME)
         return None if content is None else NgramFrequencies.from_bytes(content)
 
     def attach_description(self, files: dict[str, bytes]) -> None:
         """Takes a card and a training record, which are saved with the model until its weights change."""
-        self._companions.update(files)
+        self._extra_files.update(files)
         self._described_weights = self._weight_sums()
 
     def description(self) -> dict[str, bytes]:
-        files = {name: self._companions[name] for name in (CARD_NAME, RECORD_NAME) if name in self._companions}
+        files = {name: self._extra_files[name] for name in (CARD_NAME, RECORD_NAME) if name in self._extra_files}
         return files if files and self._described_weights == self._weight_sums() else {}
 
     def _weight_sums(self) -> list[float]:
@@ -89,17 +90,17 @@ class FolderModel(PreTrainedModel):
         except SafetensorError as error:
             raise ValueError(f"The weights in {source} are damaged ({error}). Copy the folder again.") from error
         _refuse_faulty_weights(source, report)
-        model.read_companions(source, **hub_options)
+        model.read_extra_files(source, **hub_options)
         model.freeze_as_configured()
         return (model, report) if output_loading_info else model
 
-    def read_companions(self, source: str | Path, **hub_options: Any) -> None:
+    def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
         names = (*_PROCESSOR_FILES, _NGRAMS_NAME, CARD_NAME, RECORD_NAME)
         paths = {name: optional_file(source, name, **hub_options) for name in names}
         self.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
 
-    def write_companions(self, folder: Path) -> None:
-        lasting = {name: content for name, content in self._companions.items() if name not in (CARD_NAME, RECORD_NAME)}
+    def write_extra_files(self, folder: Path) -> None:
+        lasting = {name: content for name, content in self._extra_files.items() if name not in (CARD_NAME, RECORD_NAME)}
         for name, content in {**lasting, **self.description()}.items():
             (folder / name).write_bytes(content)
 
@@ -112,8 +113,8 @@ class FolderModel(PreTrainedModel):
         if not is_main_process:
             return
         folder = Path(save_directory)
-        save_code(folder)
-        self.write_companions(folder)
+        save_code(type(self), folder)
+        self.write_extra_files(folder)
         self._name_code_in_config()
         repo_id = kwargs.pop("repo_id", folder.name)
         hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}
@@ -122,21 +123,21 @@ class FolderModel(PreTrainedModel):
             self.push_to_hub(repo_id, **hub_options)
 
     def _name_code_in_config(self) -> None:
-        # A user's subclass is not among the saved code, so the folder names the class of ours that it extends.
-        model_class = next(base for base in type(self).__mro__ if base.__module__.startswith(f"{__package__}."))
-        model = f"{model_class.__module__.rpartition('.')[2]}.{model_class.__name__}"
-        self.config.auto_map = {
-            "AutoConfig": f"configuration_captioning.{self.config_class.__name__}",
-            "AutoModel": model,
-            "AutoModelForImageTextToText": model,
-            "AutoProcessor": "processing_captioning.CaptioningProcessor",
-        }
-        self.config.custom_pipelines = {
-            "image-captioning": {
-                "impl": "pipeline_captioning.CaptioningPipeline",
-                "pt": ["AutoModelForImageTextToText"],
+        # An architecture of the user's is not among the saved code. It loads where it is registered.
+        config_class: type = type(self.config)
+        if our_base(config_class) is not config_class:
+            for name in ("auto_map", "custom_pipelines"):
+                vars(self.config).pop(name, None)
+        else:
+            model = code_reference(our_base(type(self)))
+            self.config.auto_map = {
+                "AutoConfig": code_reference(config_class),
+                "AutoModel": model,
+                "AutoModelForImageTextToText": model,
+                "AutoProcessor": code_reference(CaptioningProcessor),
             }
-        }
+            pipeline = {"impl": code_reference(CaptioningPipeline), "pt": ["AutoModelForImageTextToText"]}
+            self.config.custom_pipelines = {TASK: pipeline}
         self.config.vision_config._name_or_path = ""
 
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:

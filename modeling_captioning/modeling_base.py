@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,14 @@ from transformers.utils import ModelOutput
 
 from .backbones import build_backbone, load_backbone, portable_name
 from .configuration_captioning import CaptionerConfig
-from .decoder_state import Decoded, DecoderState, Readout, Step
 from .decoding import decode
-from .generation import resolve_options, run_decoder
-from .linear_layers import LoopLinear, StepLinear
+from .decoding_options import resolve_options, run_decoder
+from .decoding_state import Decoded, DecoderState, Step, Tensors
+from .layers_linear import linear
+from .layers_recurrent import Dropout, at_least_float32
 from .losses import target_log_probs
 from .model_folder import FolderModel
 from .processing_captioning import CaptioningProcessor
-from .recurrence import Dropout, at_least_float32
 from .teacher_forcing import is_present, read_captions, unroll_stepwise
 from .vision import Standardizer, VisionEncoder, probe_backbone
 
@@ -53,9 +53,14 @@ class GeneratedCaptions(ModelOutput):
 
 
 class Captioner(FolderModel, GenerationMixin):
-    """A backbone and a recurrent decoder. A subclass defines `start`, `feed` and `advance`."""
+    """A backbone, a decoder and an output layer. An architecture defines `start` and `advance`."""
 
     config: CaptionerConfig
+    card_title = "Captioner"
+    card_summary = "A decoder reads the input's features and writes the caption."
+    # What `captioner train` starts from, in the form of a recipe, and what a new model decodes with.
+    default_recipe: ClassVar[dict[str, Any]] = {}
+    default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 3, "length_penalty": 0.7}
     main_input_name = "pixel_values"
     input_modalities = ("image", "video")
     _supports_sdpa = True
@@ -96,11 +101,7 @@ class Captioner(FolderModel, GenerationMixin):
         model.encoder.backbone.load_state_dict({name: w for name, w in vision.state_dict().items() if name in kept})
         del special["unk_token_id"]
         model.generation_config = GenerationConfig(
-            max_new_tokens=processor.max_caption_length + 1,
-            min_new_tokens=1,
-            num_beams=3,
-            length_penalty=0.7,
-            **special,
+            max_new_tokens=processor.max_caption_length + 1, min_new_tokens=1, **cls.default_decoding, **special
         )
         model.attach_processor(processor)
         return model.eval()
@@ -129,12 +130,12 @@ class Captioner(FolderModel, GenerationMixin):
         """The state before the first word, one row per input."""
         raise NotImplementedError
 
-    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
+    def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
         """The part of a step that needs no memory, and so can be done for all steps at once."""
-        raise NotImplementedError
+        return self.embed_words(words)
 
-    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
-        """The recurrent part of a step. The readout, a row per caption, is what `read_out` needs."""
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Tensors, DecoderState]:
+        """The rest of a step. Returns the readout, with `hidden` (captions, hidden size), and the next state."""
         raise NotImplementedError
 
     def embed_words(self, words: Tensor) -> Tensor:
@@ -142,26 +143,28 @@ class Captioner(FolderModel, GenerationMixin):
             return self.embedding_dropout(_SHARED_EMBEDDING_SCALE * functional.embedding(words, self.word_head.weight))
         return self.embedding_dropout(self.word_embedding(words))
 
-    def read_out(self, state: DecoderState, readout: Readout) -> tuple[Tensor, Tensor | None]:
+    def read_out(self, state: DecoderState, readout: Tensors) -> tuple[Tensor, Tensor | None]:
         """Word logits and tag logits."""
-        return at_least_float32(state.layers["word_head"](self.output_dropout(readout[0]))), None
+        logits = linear(self.output_dropout(readout["hidden"]), self.word_head.weight, state.context["word_bias"])
+        return at_least_float32(logits), None
 
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
-        readout, state = self.advance(state, self.feed(state, words, tags))
+        readout, state = self.advance(state, self.feed(words, tags))
         return Step(*self.read_out(state, readout), state)
 
-    def _first_state(
-        self, layers: dict[str, LoopLinear], context: tuple[Tensor, ...], memory: tuple[Tensor, ...]
-    ) -> DecoderState:
-        head = StepLinear(self.word_head.weight, self.word_head.bias.masked_fill(~self._spoken_tokens(), _NEVER))
-        return DecoderState.first({**layers, "word_head": head}, context, memory)
+    def first_state(self, context: Tensors, memory: Tensors) -> DecoderState:
+        """`context` and `memory` have a row per input: see `DecoderState`."""
+        count = len(next(iter({**context, **memory}.values())))
+        word_bias = self.word_head.bias.masked_fill(~self._allowed_tokens(), _NEVER)
+        slots = torch.arange(count, device=word_bias.device)
+        return DecoderState({**context, "word_bias": word_bias}, memory, slots, count)
 
-    def _spoken_tokens(self) -> Tensor:
+    def _allowed_tokens(self) -> Tensor:
         tokens = torch.arange(self.config.vocab_size, device=self.word_head.bias.device)
-        pad, start, unknown = self.config.unspoken_token_ids
-        return (tokens != pad) & (tokens != start) & (tokens != unknown)
+        config = self.config
+        return (tokens != config.pad_token_id) & (tokens != config.bos_token_id) & (tokens != config.unk_token_id)
 
-    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
+    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Tensors:
         """Takes each step's inputs (captions, steps); gives the readouts of the `present` steps, caption by caption."""
         return unroll_stepwise(self, state, words, tags, present)
 
@@ -206,7 +209,7 @@ class Captioner(FolderModel, GenerationMixin):
         if labels is not None:
             labels = labels.view(len(labels), -1, labels.shape[-1])
             tag_labels = None if tag_labels is None else tag_labels.view_as(labels)
-        results: dict[str, Tensor] = {}
+        results: Tensors = {}
         with nullcontext() if rollout is None else self.without_dropout():
             state = self.start(self._features(pixel_values, image_sizes, features))
             readouts = read_captions(self, state, (labels, tag_labels), (rollout, rollout_tags))
@@ -214,39 +217,45 @@ class Captioner(FolderModel, GenerationMixin):
                 results |= self.supervise(state, readouts[0], labels, tag_labels, object_counts, label_smoothing)
             if rollout is not None:
                 present, (logits, _) = is_present(self, rollout), self.read_out(state, readouts[-1])
-                chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._spoken_tokens())
+                chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._allowed_tokens())
                 results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
         return CaptionerOutput(**results)
 
     def supervise(
         self,
         state: DecoderState,
-        readout: Readout,
+        readout: Tensors,
         labels: Tensor,
         tags: Tensor | None,
         objects: Tensor | None,
         smoothing: float,
-    ) -> dict[str, Tensor]:
+    ) -> Tensors:
         present = is_present(self, labels)
         loss = self._word_loss(self.read_out(state, readout)[0], labels[present], smoothing) / present[..., 0].sum()
         return {"loss": loss, "word_loss": loss}
 
     def _word_loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         # An unknown word is read but not predicted, so one distribution serves XE, sampling and search.
-        log_probs, _ = target_log_probs(logits, targets, smoothing, self._spoken_tokens())
+        log_probs, _ = target_log_probs(logits, targets, smoothing, self._allowed_tokens())
         return -log_probs.where(targets != self.config.unk_token_id, 0).sum()
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
-        # Not `eval()`: cuDNN cannot differentiate an LSTM in evaluation mode.
-        active = [layer for layer in self.children() if isinstance(layer, nn.Dropout) and layer.training]
-        for layer in active:
-            layer.eval()
+        """Reaches layers at any depth, also those such as `nn.MultiheadAttention` that drop out by themselves."""
+        training = [layer for layer in self.modules() if layer.training]
+        # cuDNN cannot differentiate a recurrent layer in evaluation mode, so there the rate is set instead.
+        rates = {layer: layer.dropout for layer in training if isinstance(layer, nn.RNNBase)}
+        for layer in training:
+            layer.training = layer in rates
+        for layer in rates:
+            layer.dropout = 0.0
         try:
             yield
         finally:
-            for layer in active:
-                layer.train()
+            for layer in training:
+                layer.training = True
+            for layer, rate in rates.items():
+                layer.dropout = rate
 
     @torch.no_grad()
     def roll_out(

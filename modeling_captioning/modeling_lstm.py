@@ -1,55 +1,84 @@
-"""The captioner of "Language Resource Efficient Learning for Captioning" (Chen et al., 2021)."""
+"""The captioner of "Language Resource Efficient Learning for Captioning" (Chen et al., 2021), section 5.1."""
 
-from dataclasses import replace
+from typing import Any, ClassVar
 
+from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-from .configuration_captioning import LstmCaptionerConfig
-from .decoder_state import DecoderState, Readout
-from .linear_layers import LoopLinear, StepLinear, linear
+from .configuration_captioning import CaptionerConfig
+from .decoding_state import DecoderState, Tensors
+from .layers_linear import Linear, linear
+from .layers_recurrent import lstm_update
 from .modeling_base import Captioner
-from .recurrence import lstm_update
+
+
+@strict
+class LstmCaptionerConfig(CaptionerConfig):
+    """The captioner of Chen et al. (2021): one pooled feature starts an LSTM. See `CaptionerConfig` for the rest.
+
+    Args:
+        feature_skip: The first state also goes, through a linear layer, to the output at every step. With few
+            captions an LSTM does not learn to remember the picture.
+        feature_scale: Multiplies the standardised feature. Below 1, it keeps a wide feature from saturating the state.
+    """
+
+    model_type = "lstm-captioner"
+
+    feature_skip: bool = False
+    feature_scale: float | int = 1.0
 
 
 class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     """One pooled feature, through one linear layer, starts the state of an LSTM."""
 
     config: LstmCaptionerConfig
+    lstm: Any  # torch names its weights at run time.
     config_class = LstmCaptionerConfig
+    card_title = "LSTM captioner"
+    card_summary = (
+        "A pooled feature of the input starts an LSTM that writes the caption (Chen, Wu, Zhao and Jin, "
+        '"Language Resource Efficient Learning for Captioning", 2021).'
+    )
+    default_recipe: ClassVar[dict[str, Any]] = {"batch_size": 64}
 
     def __init__(self, config: LstmCaptionerConfig) -> None:
         super().__init__(config)
-        self.projection = nn.Linear(config.feature_size, config.hidden_size)
+        self.projection = Linear(config.feature_size, config.hidden_size)
         self.lstm = nn.LSTM(config.embedding_size, config.hidden_size, batch_first=True)
         if config.feature_skip:
             self.skip = nn.Linear(config.hidden_size, config.hidden_size)
         self.post_init()
 
     def start(self, features: Tensor) -> DecoderState:
-        features = self.feature_dropout(self.standardizer(features) * self.config.feature_scale)
-        cell = linear(features, self.projection.weight, self.projection.bias).to(features.dtype)
-        weight_ih, weight_hh, bias_ih, bias_hh = self.lstm.parameters()
-        layers = {"input": StepLinear(weight_ih, bias_ih + bias_hh), "recurrent": LoopLinear(weight_hh)}
+        """The encoder: c_0 = W x + b, and h_0 = tanh(c_0)."""
+        x = self.feature_dropout(self.standardizer(features) * self.config.feature_scale)  # (inputs, channels)
+        cell = self.projection(x).to(x.dtype)  # (inputs, hidden)
         hidden = cell.tanh()
-        return self._first_state(layers, (self.skip(hidden),) if self.config.feature_skip else (), (hidden, cell))
+        context = {"skip": self.skip(hidden)} if self.config.feature_skip else {}
+        return self.first_state(context, {"hidden": hidden, "cell": cell})
 
-    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
-        return state.layers["input"](self.embed_words(words))
+    def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
+        """The last word's share of the gates: W_e E[y_t-1] + b."""
+        embedded = self.embed_words(words)  # (captions, embedding)
+        return linear(embedded, self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0)
 
-    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
-        hidden, cell = state.memory
-        hidden, cell = lstm_update(fed + state.layers["recurrent"](hidden), cell)
-        output = hidden + state.context[0][state.inputs] if state.context else hidden
-        return (output,), replace(state, memory=(hidden, cell))
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Tensors, DecoderState]:
+        """The decoder: h_t, c_t = LSTM(y_t-1, h_t-1, c_t-1). `read_out` then gives p(y_t) = softmax(W_o h_t + b_o)."""
+        gates = fed + linear(state.memory["hidden"], self.lstm.weight_hh_l0)  # (captions, 4 * hidden)
+        hidden, cell = lstm_update(gates, state.memory["cell"])  # (captions, hidden)
+        output = hidden + state.per_caption("skip") if self.config.feature_skip else hidden
+        return {"hidden": output}, state.remember(hidden=hidden, cell=cell)
 
-    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
+    def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Tensors:
         # A CPU gains most from skipping the padding, and an accelerator from a single call.
-        return (
-            super().unroll(state, words, tags, present) if words.is_cpu else self._unroll_at_once(state, words, present)
-        )
+        if words.is_cpu:
+            return super().unroll(state, words, tags, present)
+        return self._unroll_at_once(state, words, present)
 
-    def _unroll_at_once(self, state: DecoderState, words: Tensor, present: Tensor) -> Readout:
-        outputs, _ = self.lstm(self.embed_words(words), tuple(part[None] for part in state.memory))
-        outputs = outputs + state.context[0][state.inputs, None] if state.context else outputs
-        return (outputs[present],)
+    def _unroll_at_once(self, state: DecoderState, words: Tensor, present: Tensor) -> Tensors:
+        first = (state.memory["hidden"][None], state.memory["cell"][None])
+        outputs, _ = self.lstm(self.embed_words(words), first)  # (captions, steps, hidden)
+        if self.config.feature_skip:
+            outputs = outputs + state.per_caption("skip")[:, None]
+        return {"hidden": outputs[present]}

@@ -1,58 +1,180 @@
-"""MLAIC: "A Multi-task Learning Approach for Image Captioning" (Zhao et al., 2018)."""
+"""MLAIC: "A Multi-task Learning Approach for Image Captioning" (Zhao et al., 2018). Equations are the paper's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
+from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationMixin
 
-from .attention import attention_scores
-from .configuration_captioning import MlaicConfig
-from .decoder_state import DecoderState, Readout
-from .linear_layers import LoopLinear, linear
+from .configuration_captioning import CaptionerConfig
+from .decoding_state import DecoderState, Tensors
+from .layers_attention import attention_scores
+from .layers_linear import Linear
+from .layers_objects import ObjectClassifier, ObjectGate, words_naming
+from .layers_recurrent import LSTMCell, at_least_float32
 from .losses import object_margin_loss
 from .modeling_base import Captioner
-from .object_task import ObjectClassifier, ObjectGate
 from .processing_captioning import IGNORED, CaptioningProcessor
-from .recurrence import at_least_float32, lstm_update
 from .teacher_forcing import is_present, read_captions
+
+
+@strict
+class MlaicConfig(CaptionerConfig):
+    """The multi-task captioner of Zhao et al. (2018). See `CaptionerConfig` for the shared settings.
+
+    Args:
+        hidden_size: Units of the language LSTM.
+        attention_lstm_size: Units of the attention LSTM.
+        attention_size: Width of the layer that scores each cell of the grid.
+        grid_size: Cells along each side of the grid.
+        object_names: The object categories. With none, there is no classifier and no gate ("w/o object").
+        object_words: Pairs of a category's index and a token that names it.
+        tag_names: The supertags. With none, there is no tag head and no tag feedback ("w/o syntax").
+        object_weight, word_weight, tag_weight: The lambdas of Eq. 13.
+        supervised_weight: The beta of Eq. 16: the share of Eq. 13 that stays in the loss during RL.
+    """
+
+    model_type = "mlaic"
+
+    shared_embedding: bool | None = False
+    attention_lstm_size: int = 1000
+    attention_size: int = 512
+    tag_embedding_size: int = 100
+    grid_size: int = 14
+    object_names: list[str] | None = None
+    object_words: list[list[int]] | None = None
+    tag_names: list[str] | None = None
+    object_weight: float | int = 0.2
+    word_weight: float | int = 0.7
+    tag_weight: float | int = 0.1
+    supervised_weight: float | int = 0.005
 
 
 class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     """A top-down attention captioner that also learns to name objects and to tag its words.
 
-    A state's context is the grid, its attention keys, the mean feature's share of the attention LSTM's gates, and
-    the object logits. Its memory is the hidden and the cell state of each LSTM.
+    h1 and c1 are the state of the attention LSTM, and h2 and c2 that of the language LSTM.
     """
 
     config: MlaicConfig
     config_class = MlaicConfig
+    card_title = "MLAIC captioner"
+    card_summary = (
+        "Two LSTMs attend to a grid of features and write the caption (Zhao et al., "
+        '"A Multi-task Learning Approach for Image Captioning", 2018).'
+    )
+    # The paper's XE learning rate, in the recipe mlaic-coco, is too slow for the few steps of a small data set.
+    default_recipe: ClassVar[dict[str, Any]] = {
+        "xe": {"learning_rate": 2e-3, "batch_size": 10, "captions_per_example": 5},
+        "rl": {"learning_rate": 5e-5, "batch_size": 32},
+    }
+    default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 5, "length_penalty": 0.7}
 
     def __init__(self, config: MlaicConfig) -> None:
         super().__init__(config)
         tag_size = config.tag_embedding_size if config.tag_names else 0
-        self.attention_lstm = nn.LSTMCell(
-            config.hidden_size + config.embedding_size + tag_size, config.attention_lstm_size
-        )
+        h1_size, h2_size = config.attention_lstm_size, config.hidden_size
+        self.attention_lstm = LSTMCell(h2_size + config.embedding_size + tag_size, h1_size)
         # Eq. 2 feeds the same mean feature at every step, so its weights stand apart and are applied once.
-        self.mean_to_gates = nn.Linear(config.feature_size, 4 * config.attention_lstm_size, bias=False)
-        self.attention_key = nn.Linear(config.feature_size, config.attention_size)
-        self.attention_query = nn.Linear(config.attention_lstm_size, config.attention_size, bias=False)
+        self.mean_to_gates = Linear(config.feature_size, 4 * h1_size, bias=False)
+        self.attention_key = Linear(config.feature_size, config.attention_size)
+        self.attention_query = Linear(h1_size, config.attention_size, bias=False)
         self.attention_score = nn.Linear(config.attention_size, 1, bias=False)
-        self.language_lstm = nn.LSTMCell(config.feature_size + config.attention_lstm_size, config.hidden_size)
+        self.language_lstm = LSTMCell(config.feature_size + h1_size, h2_size)
         if config.tag_names:
             # The last row stands for no tag: at the start, and where a parse is masked.
             self.tag_embedding = nn.Embedding(len(config.tag_names) + 1, tag_size)
-            self.tag_head = nn.Linear(config.hidden_size, len(config.tag_names))
+            self.tag_head = nn.Linear(h2_size, len(config.tag_names))
         if config.object_names:
             self.object_classifier = ObjectClassifier(config.feature_size, len(config.object_names))
         if config.object_names and config.object_words:
-            self.object_gate = ObjectGate(config.hidden_size, len(config.object_names), config.object_words)
+            self.object_gate = ObjectGate(h2_size, len(config.object_names), config.object_words)
         self.post_init()
+
+    def start(self, features: Tensor) -> DecoderState:
+        """What depends on the image alone."""
+        grid = self.standardizer(features)  # z_1 to z_L, Eq. 1: (inputs, cells, channels)
+        mean = self.feature_dropout(grid.mean(1))  # (inputs, channels)
+        context = {
+            "grid": grid,
+            "keys": self.attention_key(grid),  # (inputs, cells, attention)
+            "mean_gates": self.mean_to_gates(mean),  # (inputs, 4 * h1)
+        }
+        if self.config.object_names:
+            context["object_logits"] = self.object_classifier(mean)  # (inputs, categories)
+        h1 = grid.new_zeros(len(grid), self.config.attention_lstm_size)
+        h2 = grid.new_zeros(len(grid), self.config.hidden_size)
+        return self.first_state(context, {"h1": h1, "c1": h1, "h2": h2, "c2": h2})
+
+    def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
+        """The embeddings of the last word and of its tag: (captions, embedding + tag embedding)."""
+        if not self.config.tag_names:
+            return self.embed_words(words)
+        no_tag = len(self.config.tag_names)
+        tags = torch.full_like(words, no_tag) if tags is None else tags.where(tags != IGNORED, no_tag)
+        return torch.cat([self.embed_words(words), self.embedding_dropout(self.tag_embedding(tags))], 1)
+
+    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Tensors, DecoderState]:
+        last = state.memory
+
+        # The attention LSTM reads the language state, the last word and tag, and the mean feature.
+        x1 = torch.cat([last["h2"], fed], 1)  # Eq. 2
+        h1, c1 = self.attention_lstm(x1, (last["h1"], last["c1"]), state.per_caption("mean_gates"))  # Eq. 3
+
+        # Its state picks the cells to look at.
+        query = self.attention_query(h1)  # (captions, attention)
+        scores = attention_scores(state.context["keys"], query, state.inputs, self.attention_score.weight[0])  # Eq. 5
+        weights = scores.softmax(-1)  # (captions, cells)
+        attended = state.ungroup(state.group_by_input(weights) @ state.context["grid"])  # Eq. 4: (captions, channels)
+
+        # The language LSTM reads what was seen there.
+        x2 = torch.cat([self.feature_dropout(attended), h1], 1)  # Eq. 6
+        h2, c2 = self.language_lstm(x2, (last["h2"], last["c2"]))  # Eq. 7
+
+        readout = {"hidden": h2, "attention": weights}
+        if hasattr(self, "object_gate"):
+            readout["object_mass"] = self.object_gate(last["h2"], state.per_caption("object_logits"))
+        return readout, state.remember(h1=h1, c1=c1, h2=h2, c2=c2)
+
+    def read_out(self, state: DecoderState, readout: Tensors) -> tuple[Tensor, Tensor | None]:
+        word_logits, tag_logits = super().read_out(state, readout)  # Eq. 8: (rows, vocabulary)
+        if self.config.tag_names:
+            tag_logits = at_least_float32(self.tag_head(self.output_dropout(readout["hidden"])))  # Eq. 9: (rows, tags)
+        if hasattr(self, "object_gate"):
+            word_logits = self.object_gate.add_mass(word_logits, readout["object_mass"])  # Eq. 10
+        return word_logits, tag_logits
+
+    def supervise(
+        self,
+        state: DecoderState,
+        readout: Tensors,
+        labels: Tensor,
+        tags: Tensor | None,
+        objects: Tensor | None,
+        smoothing: float,
+    ) -> Tensors:
+        """Eq. 13: the weighted sum of three losses, each a mean over captions."""
+        config, present = self.config, is_present(self, labels)  # (inputs, captions, steps)
+        captions = present[..., 0].sum(1)  # (inputs,)
+        word_logits, tag_logits = self.read_out(state, readout)
+        results = {"word_loss": self._word_loss(word_logits, labels[present], smoothing) / captions.sum()}  # Eq. 12
+        loss = config.word_weight * results["word_loss"]
+        if tag_logits is not None:
+            tags = torch.full_like(labels, IGNORED) if tags is None else tags
+            results["tag_loss"] = functional.cross_entropy(tag_logits, tags[present], reduction="sum") / captions.sum()
+            results["predicted_tags"] = torch.full_like(labels, IGNORED).masked_scatter(present, tag_logits.argmax(-1))
+            loss = loss + config.tag_weight * results["tag_loss"]
+        if config.object_names:
+            results["object_logits"] = logits = at_least_float32(state.context["object_logits"])
+            objects = torch.zeros_like(logits) if objects is None else objects
+            # Eq. 11. An image's loss counts once for each of its captions, as if they came apart.
+            results["object_loss"] = (object_margin_loss(logits, objects) * captions).sum() / captions.sum()
+            loss = loss + config.object_weight * results["object_loss"]
+        return {"loss": loss, **results}
 
     @classmethod
     def from_backbone(
@@ -64,117 +186,23 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     ) -> Self:
         """As for the LSTM captioner. `object_names` and `tag_names` switch the two extra tasks on."""
         if object_names:
-            spellings = processor.token_ids([name.replace("_", " ") for name in object_names])
-            unknown = processor.tokenizer.unk_token_id
-            pairs = [[index, token] for index, tokens in enumerate(spellings) for token in tokens if token != unknown]
-            settings.update(object_names=list(object_names), object_words=pairs)
-        model = super().from_backbone(backbone, processor, **settings)
-        model.generation_config.num_beams = 5
-        return model
+            settings.update(object_names=list(object_names), object_words=words_naming(object_names, processor))
+        return super().from_backbone(backbone, processor, **settings)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, ObjectGate):
             module.reset_parameters()
 
-    def start(self, features: Tensor) -> DecoderState:
-        grid = self.standardizer(features)
-        mean = self.feature_dropout(grid.mean(1))
-        keys = linear(grid, self.attention_key.weight, self.attention_key.bias)
-        context = [grid, keys, linear(mean, self.mean_to_gates.weight)]
-        if self.config.object_names:
-            context.append(self.object_classifier(mean))
-        layers = {"query": LoopLinear(self.attention_query.weight)}
-        memory: list[Tensor] = []
-        for name, lstm in (("attention", self.attention_lstm), ("language", self.language_lstm)):
-            layers[f"{name}_input"] = LoopLinear(lstm.weight_ih, lstm.bias_ih)
-            layers[f"{name}_recurrent"] = LoopLinear(lstm.weight_hh, lstm.bias_hh)
-            memory += [grid.new_zeros(len(grid), lstm.hidden_size)] * 2
-        return self._first_state(layers, tuple(context), tuple(memory))
-
-    def feed(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Tensor:
-        if not self.config.tag_names:
-            return self.embed_words(words)
-        no_tag = len(self.config.tag_names)
-        tags = torch.full_like(words, no_tag) if tags is None else tags.where(tags != IGNORED, no_tag)
-        return torch.cat([self.embed_words(words), self.embedding_dropout(self.tag_embedding(tags))], 1)
-
-    def advance(self, state: DecoderState, fed: Tensor) -> tuple[Readout, DecoderState]:
-        """The readout is the language state, the attention weights and, with a gate, its logits."""
-        _, _, mean_gates, *object_logits = state.context
-        attention_hidden, attention_cell, last_language_hidden, language_cell = state.memory
-        layers, inputs = state.layers, state.inputs
-
-        gates = layers["attention_input"](torch.cat([last_language_hidden, fed], 1)) + mean_gates.index_select(
-            0, inputs
-        )  # Eq. 2
-        gates = gates + layers["attention_recurrent"](attention_hidden)
-        attention_hidden, attention_cell = lstm_update(gates, attention_cell)  # Eq. 3
-
-        attended, weights = self._attend(state, attention_hidden)
-        gates = layers["language_input"](torch.cat([self.feature_dropout(attended), attention_hidden], 1))  # Eq. 6
-        gates = gates + layers["language_recurrent"](last_language_hidden)
-        language_hidden, language_cell = lstm_update(gates, language_cell)  # Eq. 7
-
-        readout: Readout = (language_hidden, weights)
-        if hasattr(self, "object_gate"):
-            readout += (self.object_gate(last_language_hidden, object_logits[0][inputs]),)
-        return readout, replace(state, memory=(attention_hidden, attention_cell, language_hidden, language_cell))
-
-    def _attend(self, state: DecoderState, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Eq. 4 and 5."""
-        grid, keys = state.context[:2]
-        queries = state.layers["query"](hidden)
-        weights = attention_scores(keys, queries, state.inputs, self.attention_score.weight[0]).softmax(-1)
-        # Each input's captions are laid side by side, so that its grid is read in place, not copied for each.
-        by_slot = weights.new_zeros(len(grid) * state.width, grid.shape[1]).index_copy(0, state.slots, weights)
-        attended = by_slot.view(len(grid), state.width, -1) @ grid
-        return attended.flatten(0, 1).index_select(0, state.slots), weights
-
-    def read_out(self, state: DecoderState, readout: Readout) -> tuple[Tensor, Tensor | None]:
-        """Eq. 8 to 10."""
-        word_logits, _ = super().read_out(state, readout)
-        if hasattr(self, "object_gate"):
-            word_logits = self.object_gate.add_mass(word_logits, readout[2])
-        tag_logits = at_least_float32(self.tag_head(self.output_dropout(readout[0]))) if self.config.tag_names else None
-        return word_logits, tag_logits
-
-    def supervise(
-        self,
-        state: DecoderState,
-        readout: Readout,
-        labels: Tensor,
-        tags: Tensor | None,
-        objects: Tensor | None,
-        smoothing: float,
-    ) -> dict[str, Tensor]:
-        """Eq. 11 to 13. An image's object loss counts once for each of its captions, as if they came apart."""
-        config, present = self.config, is_present(self, labels)
-        word_logits, tag_logits = self.read_out(state, readout)
-        captions = present[..., 0].sum(1)
-        results = {"word_loss": self._word_loss(word_logits, labels[present], smoothing) / captions.sum()}
-        loss = config.word_weight * results["word_loss"]
-        if tag_logits is not None:
-            tags = torch.full_like(labels, IGNORED) if tags is None else tags
-            results["tag_loss"] = functional.cross_entropy(tag_logits, tags[present], reduction="sum") / captions.sum()
-            results["predicted_tags"] = torch.full_like(labels, IGNORED).masked_scatter(present, tag_logits.argmax(-1))
-            loss = loss + config.tag_weight * results["tag_loss"]
-        if config.object_names:
-            results["object_logits"] = logits = at_least_float32(state.context[3])
-            objects = torch.zeros_like(logits) if objects is None else objects
-            results["object_loss"] = (object_margin_loss(logits, objects) * captions).sum() / captions.sum()
-            loss = loss + config.object_weight * results["object_loss"]
-        return {"loss": loss, **results}
-
     @torch.no_grad()
-    def explain(self, features: Tensor, words: Tensor, tags: Tensor | None) -> dict[str, Tensor]:
+    def explain(self, features: Tensor, words: Tensor, tags: Tensor | None) -> Tensors:
         """For captions (inputs, captions, steps): `attention` (..., rows, columns) and `object_probabilities`."""
         with self.without_dropout():
             state = self.start(features)
             (readout,) = read_captions(self, state, (words, tags))
         side = self.config.grid_size
-        attention = torch.zeros(*words.shape, side, side, device=words.device)
-        attention[is_present(self, words)] = readout[1].float().view(-1, side, side)
-        if not self.config.object_names:
-            return {"attention": attention}
-        return {"attention": attention, "object_probabilities": self.object_classifier.probabilities(state.context[3])}
+        seen = {"attention": torch.zeros(*words.shape, side, side, device=words.device)}
+        seen["attention"][is_present(self, words)] = readout["attention"].float().view(-1, side, side)
+        if self.config.object_names:
+            seen["object_probabilities"] = self.object_classifier.probabilities(state.context["object_logits"])
+        return seen

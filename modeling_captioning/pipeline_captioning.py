@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers import Pipeline
 
-from .generation import resolve_options
+from .decoding_options import resolve_options
 
+TASK = "image-captioning"
 _INPUT_COLUMNS = ("file", "image", "video")
 _EXTRAS = ("return_scores", "return_tags", "return_objects", "return_attention")
 _DEFAULT_BATCH_SIZE = 8
@@ -100,12 +101,12 @@ class CaptioningPipeline(Pipeline):
             if scores:
                 caption["score"] = score
             if tags or attention:
-                spoken = [token for token in words[item, rank].tolist() if token not in self.tokenizer.all_special_ids]
-                caption["tokens"] = [self.tokenizer.decode([token]) for token in spoken]
+                written = [token for token in words[item, rank].tolist() if token not in self.tokenizer.all_special_ids]
+                caption["tokens"] = [self.tokenizer.decode([token]) for token in written]
             if tags and tag_ids is not None:
-                caption["tags"] = [self.model.config.tag_names[tag] for tag in tag_ids[item, rank, : len(spoken)]]
+                caption["tags"] = [self.model.config.tag_names[tag] for tag in tag_ids[item, rank, : len(written)]]
             if attention:
-                caption["attention"] = seen["attention"][item, rank, : len(spoken)].cpu().numpy()
+                caption["attention"] = seen["attention"][item, rank, : len(written)].cpu().numpy()
             if objects:
                 named = zip(self.model.config.object_names, seen["object_probabilities"][item].tolist(), strict=True)
                 caption["objects"] = dict(sorted(named, key=lambda entry: -entry[1]))

@@ -186,5 +186,5 @@ class CaptioningProcessor(ProcessorMixin):
         return {**super().to_dict(), "auto_map": {"AutoProcessor": "processing_captioning.CaptioningProcessor"}}
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> list[str]:
-        save_code(save_directory)
+        save_code(CaptioningProcessor, save_directory)
         return super().save_pretrained(str(save_directory), **kwargs)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .decoder_state import DecoderState, Readout
+from .decoding_state import DecoderState, Tensors
+from .layers_linear import loop_over_steps
 from .processing_captioning import IGNORED
 
 
@@ -14,7 +15,7 @@ def is_present(model: Any, words: Tensor) -> Tensor:
     return (words != IGNORED) & (words != model.config.pad_token_id)
 
 
-def read_captions(model: Any, state: DecoderState, *groups: tuple[Tensor | None, Tensor | None]) -> list[Readout]:
+def read_captions(model: Any, state: DecoderState, *groups: tuple[Tensor | None, Tensor | None]) -> list[Tensors]:
     """Reads groups of words and their tags, each (inputs, captions, steps), in one pass from a first state.
 
     Returns a readout for each group that has words, with a row for each step that `is_present`.
@@ -36,18 +37,19 @@ def read_captions(model: Any, state: DecoderState, *groups: tuple[Tensor | None,
         return [readout]
     row_of_step = present.flatten().cumsum(0).view_as(present).sub(1).masked_fill(~present, -1)
     rows = [part[part >= 0] for part in row_of_step.split([group.shape[2] for group in given], 1)]
-    return [tuple(part.index_select(0, own) for part in readout) for own in rows]
+    return [{name: part.index_select(0, own) for name, part in readout.items()} for own in rows]
 
 
-def unroll_stepwise(model: Any, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Readout:
+def unroll_stepwise(model: Any, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Tensors:
     """Lines the captions up longest first, so that each step works on the first rows and never on padding."""
     order = present.sum(1).argsort(descending=True, stable=True)
     counts = [count for count in present.sum(0).tolist() if count]
     places = torch.cat([order[:count] * present.shape[1] + step for step, count in enumerate(counts)])
-    fed = model.feed(state, words.flatten()[places], tags.flatten()[places])
+    fed = model.feed(words.flatten()[places], tags.flatten()[places])
     state, readouts = state.keep(order), []
-    for part in fed.split(counts):
-        readout, state = model.advance(state.keep(slice(len(part))), part)
-        readouts.append(readout)
+    with loop_over_steps():
+        for part in fed.split(counts):
+            readout, state = model.advance(state.keep(slice(len(part))), part)
+            readouts.append(readout)
     by_caption = places.argsort()
-    return tuple(torch.cat(parts).index_select(0, by_caption) for parts in zip(*readouts, strict=True))
+    return {name: torch.cat([step[name] for step in readouts]).index_select(0, by_caption) for name in readouts[0]}

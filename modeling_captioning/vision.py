@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from .backbones import clip_length
 from .frozen_backbone import frozen_copy, weights_stamp
-from .linear_layers import suits_onednn
+from .onednn import suits
 
 # A CPU is fastest on a few pictures at a time, whose activations stay in its cache.
 _CPU_CHUNK, _CHECKPOINT_CHUNK = 4, 2
@@ -25,7 +25,7 @@ _FROZEN: WeakKeyDictionary[nn.Module, tuple[list, nn.Module]] = WeakKeyDictionar
 class VisionEncoder(nn.Module):
     """A backbone that gives one vector per input, or a grid of them if `grid_size` is set.
 
-    The backbone always runs in evaluation mode, so an input's features depend neither on its batch nor on chance.
+    The backbone always runs in evaluation mode, so an input's features depend neither on its batch nor on dropout.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class VisionEncoder(nn.Module):
     def _fastest_backbone(self, pixels: Tensor) -> nn.Module:
         weights = list(self.backbone.parameters())
         needs_autograd = any(tensor.requires_grad for tensor in (pixels, *weights))
-        if needs_autograd or not suits_onednn(weights[0], fewest_weights=0):
+        if needs_autograd or not suits(weights[0]):
             return self.backbone
         stamp = weights_stamp(self.backbone)
         if self not in _FROZEN or _FROZEN[self][0] != stamp:

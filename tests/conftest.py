@@ -176,9 +176,9 @@ def enumerate_captions():
         logits, tag_logits, state = model.step(state, last_word, torch.tensor(tags[-1:]) if tags else None)
         log_probs = logits.log_softmax(-1)[0]
         tags += () if tag_logits is None else (int(tag_logits.argmax()),)
-        spoken = [token for token in range(config.vocab_size) if token not in config.unspoken_token_ids]
+        written = [token for token in range(config.vocab_size) if token not in config.banned_token_ids]
         return [
-            found for t in spoken for found in walk(model, state, steps, (*words, t), tags, log_prob + log_probs[t])
+            found for t in written for found in walk(model, state, steps, (*words, t), tags, log_prob + log_probs[t])
         ]
 
     return lambda model, feature, steps: walk(model, model.start(feature[None]), steps)

@@ -24,8 +24,11 @@ def test_imports_point_down_the_list_of_packages(package):
     assert {file.name: found for file in files if (found := forbidden & set(imported_packages(file)))} == {}
 
 
-def test_all_model_code_travels_with_a_saved_model():
-    from modeling_captioning.portable_code import code_files
+def test_all_model_code_travels_with_a_saved_model(tmp_path):
+    from modeling_captioning.architectures import ARCHITECTURES
+    from modeling_captioning.portable_code import save_code
 
-    present = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py")}
-    assert present - {file.name for file in code_files()} == {"__init__.py", "loading.py", "bundled.py"}
+    for model_class in ARCHITECTURES.values():
+        save_code(model_class, tmp_path)
+    left = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py") if not (tmp_path / file.name).exists()}
+    assert left == {"__init__.py", "architectures.py", "loading.py", "bundled.py"}

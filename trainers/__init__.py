@@ -1,9 +1,9 @@
 """`Trainer` subclasses for captioners: cross-entropy, SCST and GPC."""
 
+from modeling_captioning.onednn import limit_kernel_cache as _limit_kernel_cache
 from trainers.arguments import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import Baseline, LeaveOneOut, NoBaseline
 from trainers.cross_entropy import CaptionTrainer
-from trainers.kernel_cache import limit_kernel_cache as _limit_kernel_cache
 from trainers.policy_gradient import GPCTrainer, SCSTTrainer
 from trainers.stock.adapter import StockCaptioner
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from model_cards.record import attach_record, record_of
-from modeling_captioning.generation import describe_decoding, resolve_options, set_decoding
+from modeling_captioning.decoding_cider import NgramFrequencies
+from modeling_captioning.decoding_options import describe_decoding, resolve_options, set_decoding
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
-from modeling_captioning.token_cider import NgramFrequencies
 from trainers.adapter import Adapter, Rollouts, Tensors
 from trainers.captioner_rows import CaptionerRows
 

@@ -16,8 +16,8 @@ from modeling_captioning import (
     bundled,
     pipeline,
 )
+from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.loading import load_model
-from modeling_captioning.token_cider import NgramFrequencies
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from modeling_captioning import media
-from modeling_captioning.clips import evenly_spaced
 from modeling_captioning.media import check_media, is_clip, read_frames
+from modeling_captioning.media_clips import evenly_spaced
 
 COLOURS = {(0, 0, 0): "k", (255, 0, 0): "r", (0, 255, 0): "g", (0, 0, 255): "b", (255, 255, 255): "w"}
 

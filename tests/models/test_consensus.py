@@ -6,9 +6,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from caption_metrics import DocumentFrequencies, score
 from modeling_captioning import pipeline
-from modeling_captioning.generation import set_decoding
+from modeling_captioning.decoding_cider import NgramFrequencies, mean_cider
+from modeling_captioning.decoding_options import set_decoding
 from modeling_captioning.loading import load_model
-from modeling_captioning.token_cider import NgramFrequencies, mean_cider
 
 captions = st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=9), min_size=1, max_size=4)
 
@@ -42,11 +42,11 @@ def test_with_many_samples_it_ranks_by_the_exact_expected_cider(make_model, kind
     feature = random_features(model, 1)
     with torch.no_grad():
         every = enumerate_captions(model, feature[0], 3)
-    spoken = [([token for token in words if token > 3], float(log_prob.exp())) for words, _, log_prob in every]
+    written = [([token for token in words if token > 3], float(log_prob.exp())) for words, _, log_prob in every]
     options = {"num_beams": 8, "num_return_sequences": 8, "return_dict_in_generate": True}
     found = model.generate(features=feature, consensus_samples=4000, **options)
     candidates = [[token for token in row if token > 3] for row in found.sequences.tolist()]
-    exact = sum(chance * torch.tensor(scorer(candidates, [words], training)) for words, chance in spoken if words)
+    exact = sum(chance * torch.tensor(scorer(candidates, [words], training)) for words, chance in written if words)
     assert found.sequences_scores.tolist() == pytest.approx(exact.tolist(), abs=0.06)
     assert found.sequences_scores.diff().max() <= 0 and exact.max() - exact.min() > 0.3
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from modeling_captioning.vocabulary_search import best_tokens, draw_tokens
+from modeling_captioning.decoding_vocabulary import best_tokens, draw_tokens
 
 STEPS = 4
 
@@ -20,8 +20,8 @@ def model(make_model, kind):
     return model
 
 
-def spoken(model, sequence):
-    return tuple(token for token in sequence.tolist() if token not in model.config.unspoken_token_ids)
+def written(model, sequence):
+    return tuple(token for token in sequence.tolist() if token not in model.config.banned_token_ids)
 
 
 @pytest.mark.parametrize("penalty", [-0.5, 0.0, 0.7, 2.0])
@@ -36,7 +36,7 @@ def test_a_wide_beam_finds_what_an_exhaustive_search_finds(model, penalty, rando
         best = sorted(((float(score) / len(w) ** penalty, w, tags) for w, tags, score in everything), reverse=True)
         for rank, (score, words, tags) in enumerate(best[:6]):
             row = 6 * item + rank
-            assert spoken(model, found.sequences[row]) == words
+            assert written(model, found.sequences[row]) == words
             assert found.sequences_scores[row] == pytest.approx(score, abs=1e-4)
             if tags:
                 assert tuple(found.tags[row, : len(tags)].tolist()) == tags
@@ -54,7 +54,7 @@ def test_a_narrow_beam_equals_a_textbook_one(model, beams, random_features, enum
             ranked = sorted((option for option in options if option[1][:-1] in alive), reverse=True)
             ended += [(s / length**0.5, w) for s, w in ranked[:beams] if w[-1] == end or length == STEPS]
             alive = [w for _, w in ranked if w[-1] != end][:beams]
-        assert spoken(model, sequence) == max(ended)[1]
+        assert written(model, sequence) == max(ended)[1]
 
 
 @torch.no_grad()
@@ -65,7 +65,7 @@ def test_greedy_decoding_takes_the_likeliest_word_at_each_step(model, random_fea
         while len(words) < STEPS and model.config.eos_token_id not in words:
             options = enumerate_captions(model, feature, len(words) + 1)
             words = max((float(score), found) for found, _, score in options if found[:-1] == words)[1]
-        assert spoken(model, sequence) == words
+        assert written(model, sequence) == words
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def test_samples_follow_the_models_distribution(model, random_features, enumerat
     assert sum(exact.values()) == pytest.approx(1, abs=1e-5)
     torch.manual_seed(0)
     seen = Counter(
-        spoken(model, row) for row in model.generate(features=feature, do_sample=True, num_return_sequences=draws)
+        written(model, row) for row in model.generate(features=feature, do_sample=True, num_return_sequences=draws)
     )
     assert seen.keys() <= exact.keys()
     for words, chance in exact.items():
@@ -91,7 +91,7 @@ def test_a_replayed_sample_has_the_log_probability_it_was_drawn_with(wide_model,
         model(features=features, rollout=words, rollout_tags=tags).log_probs, scores, atol=2e-4, rtol=0
     )
     greedy = model.generate(features=features, num_beams=1, min_new_tokens=0)
-    assert [spoken(model, row) for row in words[:, -1]] == [spoken(model, row) for row in greedy]
+    assert [written(model, row) for row in words[:, -1]] == [written(model, row) for row in greedy]
     assert model.output_dropout.training
 
 
@@ -99,8 +99,8 @@ def test_a_replayed_sample_has_the_log_probability_it_was_drawn_with(wide_model,
 def test_a_caption_does_not_depend_on_its_batch(wide_model, kind, options, random_features):
     model = wide_model(kind)
     features = random_features(model, 7)
-    alone = [spoken(model, model.generate(features=feature[None], **options)[0]) for feature in features]
-    assert [spoken(model, row) for row in model.generate(features=features, **options)] == alone
+    alone = [written(model, model.generate(features=feature[None], **options)[0]) for feature in features]
+    assert [written(model, row) for row in model.generate(features=features, **options)] == alone
 
 
 def test_sampling_is_not_cut_to_the_top_fifty(make_model, random_features):
@@ -115,7 +115,7 @@ def test_sampling_is_not_cut_to_the_top_fifty(make_model, random_features):
 def test_it_decodes_when_no_beam_ends(model, random_features):
     with torch.no_grad():
         model.word_head.bias[model.config.eos_token_id] = -100
-    assert [len(spoken(model, row)) for row in model.generate(features=random_features(model, 2), num_beams=3)] == [
+    assert [len(written(model, row)) for row in model.generate(features=random_features(model, 2), num_beams=3)] == [
         4,
         4,
     ]
@@ -126,7 +126,7 @@ def test_it_decodes_with_more_beams_than_captions(make_model, random_features):
     found = model.generate(
         features=random_features(model, 1), num_beams=9, num_return_sequences=9, return_dict_in_generate=True
     )
-    assert sorted(spoken(model, row) for row in found.sequences[:2]) == [(4, 2), (4, 4)]
+    assert sorted(written(model, row) for row in found.sequences[:2]) == [(4, 2), (4, 4)]
     assert found.sequences_scores[2:].isneginf().all()
 
 
@@ -134,7 +134,7 @@ def test_it_decodes_with_more_beams_than_captions(make_model, random_features):
 def test_constraints_hold(model, beams, random_features):
     options = {"no_repeat_ngram_size": 1, "min_new_tokens": 2, "suppress_tokens": [4], "num_beams": beams}
     for row in model.generate(features=random_features(model, 5), **options):
-        assert sorted(spoken(model, row)) == [2, 5, 6]
+        assert sorted(written(model, row)) == [2, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -165,8 +165,8 @@ def test_searching_by_blocks_equals_topk(width):
 def test_drawing_by_blocks_gives_each_token_its_share():
     probabilities = torch.zeros(150)
     probabilities[[3, 63, 64, 149]] = torch.tensor([0.1, 0.3, 0.4, 0.2])
-    # An even grid of chances, which includes 0.
-    chances = torch.cartesian_prod(torch.arange(100) / 100, torch.arange(100) / 100)
-    shares = draw_tokens(probabilities.expand(len(chances), -1), chances).bincount(minlength=150) / len(chances)
+    # An even grid of uniforms, which includes 0.
+    uniforms = torch.cartesian_prod(torch.arange(100) / 100, torch.arange(100) / 100)
+    shares = draw_tokens(probabilities.expand(len(uniforms), -1), uniforms).bincount(minlength=150) / len(uniforms)
     torch.testing.assert_close(shares, probabilities, atol=0.011, rtol=0)
     assert (shares > 0).equal(probabilities > 0)

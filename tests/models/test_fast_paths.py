@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from modeling_captioning.attention import attention_scores
+from modeling_captioning import onednn
+from modeling_captioning.layers_attention import attention_scores
+from modeling_captioning.layers_recurrent import Dropout
 from modeling_captioning.losses import target_log_probs
-from modeling_captioning.recurrence import Dropout
 
 
 def ragged_labels(model, inputs=4, captions=3, steps=6):
@@ -40,7 +41,7 @@ def test_the_lstm_captioner_equals_torchs_lstm(wide_model, random_features):
     start = model.projection(features)[None]
     fed = functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=model.config.bos_token_id)
     logits = model.word_head(model.lstm(10 * model.word_head.weight[fed], (start.tanh(), start))[0])
-    logits = logits.index_fill(-1, torch.tensor(model.config.unspoken_token_ids), -torch.inf)
+    logits = logits.index_fill(-1, torch.tensor(model.config.banned_token_ids), -torch.inf)
     expected = functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum") / len(labels)
     loss = model(features=features, labels=labels).loss
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -115,3 +116,27 @@ def test_a_frozen_backbone_gives_the_plain_ones_features_and_follows_its_weights
             model.encode(pixels), backbone(pixels).pooler_output.flatten(1), atol=1e-4, rtol=1e-4
         )
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("change", ["gone", "other numbers"])
+def test_onednn_steps_aside_if_torch_has_changed(wide_model, random_features, monkeypatch, caplog, request, change):
+    if not onednn.is_usable():
+        pytest.skip("this processor has no oneDNN path")
+    model = wide_model("lstm")
+    inputs = {"features": random_features(model, 4), "labels": ragged_labels(model)}
+    expected = model(**inputs).loss
+    changed = None if change == "gone" else lambda rows, weight, *_: rows.new_zeros(len(rows), len(weight))
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", changed)
+    onednn.is_usable.cache_clear()
+    request.addfinalizer(onednn.is_usable.cache_clear)
+    torch.testing.assert_close(model(**inputs).loss, expected)
+    assert caplog.text.count("slower ones are used") == 1
+
+
+def test_without_dropout_reaches_nested_layers_and_those_of_torch(make_model):
+    model, values = make_model("lstm", ["a dog"]), torch.ones(2, 5, 8)
+    model.nested = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.5), Dropout(0.5))
+    model.train()
+    with model.without_dropout():
+        assert model.nested(values).equal(model.nested(values))
+    assert not model.nested(values).equal(model.nested(values))

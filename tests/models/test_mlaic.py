@@ -44,7 +44,7 @@ def paper_losses(model, grid, words, tags, counts):
             weights = zip(config.object_words, model.object_gate.pair_weights, strict=True)
             evidence = sum(weight * objects[category] for (category, named), weight in weights if named == token)
             mass[token] = mass[token] + (gate[column] * evidence).exp()  # 10
-        total = sum(value for token, value in enumerate(mass) if token not in config.unspoken_token_ids)
+        total = sum(value for token, value in enumerate(mass) if token not in config.banned_token_ids)
         word_loss = word_loss - (mass[word] / total).log()  # 12
         if tag >= 0:
             tag_loss = tag_loss - model.tag_head(h2).softmax(0)[tag].log()  # 9, 12

@@ -64,14 +64,14 @@ def test_samples_follow_the_replayed_distribution_whatever_the_generation_config
     drawn = captioner.roll_out(inputs, count, greedy=True).tokens["rollout"][0, :, 0]
     with torch.no_grad():
         logits = captioner.policy.logits(captioner.model, inputs, drawn[None, :1])
-    expected = captioner.policy.spoken_only(logits)[0, 0].softmax(-1)
+    expected = captioner.policy.allowed_only(logits)[0, 0].softmax(-1)
     seen = torch.bincount(drawn[:-1], minlength=len(expected))
     possible = expected > 0
     chi_square, freedom = ((seen - count * expected) ** 2 / (count * expected))[possible].sum(), possible.sum() - 1
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
     assert seen[~possible].sum() == 0 and drawn[-1] == expected.argmax()
-    unspoken = set(captioner.prompter.tokenizer.all_special_ids) - set(captioner.prompter.end_tokens)
-    assert not possible[list(unspoken)].any()
+    banned = set(captioner.prompter.tokenizer.all_special_ids) - set(captioner.prompter.end_tokens)
+    assert not possible[list(banned)].any()
 
 
 @pytest.mark.parametrize("family", ["chat", "llava"])

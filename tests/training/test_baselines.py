@@ -89,7 +89,7 @@ def test_measured_variances_are_the_exact_ones(seven_captions, shapes, enumerate
     texts = [adapter.processor.decode(list(words)) for words, _, _ in captions]
     ended = [2 in words for words, _, _ in captions]
     greedy = adapter.roll_out(rows.inputs([0]), 0, True)
-    chances = torch.tensor([log_prob.exp().item() for *_, log_prob in captions])
+    uniforms = torch.tensor([log_prob.exp().item() for *_, log_prob in captions])
     scores = torch.stack([gradient(model, log_prob) for *_, log_prob in captions])
     reward = prepare_reward("cider_d", rows.captions)
     for name, has_baseline in [("no-baseline", False), ("scst", True)]:
@@ -97,13 +97,13 @@ def test_measured_variances_are_the_exact_ones(seven_captions, shapes, enumerate
         for row in (0, 300):
             advantages = reward([row] * 7, texts, ended) - has_baseline * reward([row], *greedy.texts, *greedy.ended)
             updates = torch.tensor(advantages).float()[:, None] * scores
-            exact += float(chances @ (updates - chances @ updates).square().sum(1)) / 2 / 6
+            exact += float(uniforms @ (updates - uniforms @ updates).square().sum(1)) / 2 / 6
         assert found["variance"][name]["gradient"] == pytest.approx(exact, rel=0.25)
 
     alone = prepare_reward("cider_d", [[caption] for row in rows.captions for caption in row])
     against_each = torch.tensor(alone([0, 1], greedy.texts[0] * 2, greedy.ended[0] * 2))
     assert found["variance"]["scst"]["baseline"] == pytest.approx(float(against_each.var()))
     assert found["variance"]["no-baseline"]["baseline"] == 0
-    mean = float(chances @ torch.tensor(reward([0] * 7, texts, ended) + reward([300] * 7, texts, ended)).float()) / 2
+    mean = float(uniforms @ torch.tensor(reward([0] * 7, texts, ended) + reward([300] * 7, texts, ended)).float()) / 2
     assert found["rewards"]["samples"]["mean"] == pytest.approx(mean, rel=0.1)
     assert all(sum(kind["shares"]) == pytest.approx(1) for kind in found["rewards"].values())

@@ -186,7 +186,7 @@ class StockCaptioner(Adapter):
             present = tokens != IGNORED
             with self._running():
                 logits = self.policy.logits(wrapped, inputs, tokens)[present]
-            logits = self.policy.spoken_only(logits) if as_sampled else logits
+            logits = self.policy.allowed_only(logits) if as_sampled else logits
             chosen, entropy = target_log_probs(logits, tokens[present], smoothing, torch.ones_like(logits[0]))
             sums.append(chosen.new_zeros(tokens.shape).masked_scatter(present, chosen).sum(1))
             entropies.append(entropy)

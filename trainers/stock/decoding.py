@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from modeling_captioning.generation import describe_decoding, merged_options
+from modeling_captioning.decoding_options import describe_decoding, merged_options
 
 # Others sample, or force tokens that the training captions do not hold.
 _INHERITED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "repetition_penalty")

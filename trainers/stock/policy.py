@@ -11,8 +11,8 @@ from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from modeling_captioning.backbones import quiet_loading
+from modeling_captioning.decoding_vocabulary import draw_tokens
 from modeling_captioning.processing_captioning import IGNORED
-from modeling_captioning.vocabulary_search import draw_tokens
 from trainers.stock.prompts import Prompter, Tensors, special_tokens
 
 _NEVER = -1e4
@@ -29,13 +29,13 @@ class Policy:
         self._accepted = inspect.signature(type(model).forward).parameters
         placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         special = {*special_tokens(prompter.tokenizer), *(token for token in placeholders if token is not None)}
-        self._unspoken = sorted(special - {*prompter.end_tokens})
+        self._banned = sorted(special - {*prompter.end_tokens})
         pad = prompter.tokenizer.pad_token_id
         self.pad_token = prompter.end_tokens[0] if pad is None else pad
 
-    def spoken_only(self, logits: Tensor) -> Tensor:
+    def allowed_only(self, logits: Tensor) -> Tensor:
         tokens = torch.arange(logits.shape[-1], device=logits.device)
-        is_text = (tokens < len(self.prompter.tokenizer)) & ~torch.isin(tokens, tokens.new_tensor(self._unspoken))
+        is_text = (tokens < len(self.prompter.tokenizer)) & ~torch.isin(tokens, tokens.new_tensor(self._banned))
         return logits.masked_fill(~(is_text | self.is_end(tokens)), _NEVER)
 
     def is_end(self, tokens: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class _Chooser(LogitsProcessor):
         self.log_probs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        log_probs = self.policy.spoken_only(scores.float()).log_softmax(-1)
+        log_probs = self.policy.allowed_only(scores.float()).log_softmax(-1)
         is_sampled = torch.arange(len(scores), device=scores.device) % self.width < self.samples
         drawn = draw_tokens(log_probs.exp(), torch.rand(len(scores), 2, device=scores.device))
         chosen = drawn.where(is_sampled, log_probs.argmax(-1))[:, None]

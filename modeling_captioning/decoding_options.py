@@ -1,7 +1,5 @@
 """Reads a `GenerationConfig`, refuses what the decoders cannot honour, and runs the right one."""
 
-import copy
-from functools import reduce
 from typing import Any
 
 import torch
@@ -15,10 +13,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from .beam_search import beam_search
-from .consensus import by_consensus
-from .decoder_state import Decoded, DecoderState, StepwiseModel
 from .decoding import Constraints, decode
+from .decoding_beam_search import beam_search
+from .decoding_consensus import by_consensus
+from .decoding_state import Decoded, DecoderState, StepwiseModel
 
 # The defaults leave the model's distribution as it is; those of transformers sample from the top 50.
 _DEFAULTS: dict[str, Any] = {
@@ -58,7 +56,7 @@ def resolve_options(
 
 
 def merged_options(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    options = copy.copy(_DEFAULTS)
+    options = dict(_DEFAULTS)
     for layer in layers:
         chosen = {
             name: value
@@ -144,7 +142,7 @@ def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, An
 
 def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> Constraints:
     config = model.config
-    never = torch.tensor([*config.unspoken_token_ids, *(options["suppress_tokens"] or [])], device=device)
+    never = torch.tensor([*config.banned_token_ids, *(options["suppress_tokens"] or [])], device=device)
     shortest = max(options["min_new_tokens"], options["min_length"] - 1)
 
     def ban(tokens: Tensor, scores: Tensor) -> Tensor:
@@ -165,4 +163,10 @@ def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> 
             rules.append(TopKLogitsWarper(options["top_k"]))
         if options["top_p"] < 1:
             rules.append(TopPLogitsWarper(options["top_p"]))
-    return lambda tokens, scores: reduce(lambda result, rule: rule(tokens, result), rules, scores)
+
+    def apply_rules(tokens: Tensor, scores: Tensor) -> Tensor:
+        for rule in rules:
+            scores = rule(tokens, scores)
+        return scores
+
+    return apply_rules

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from .decoder_state import Decoded, DecoderState, StepwiseModel
 from .decoding import Constraints, worth_pruning
-from .vocabulary_search import best_tokens
+from .decoding_state import Decoded, DecoderState, StepwiseModel
+from .decoding_vocabulary import best_tokens
+from .layers_linear import loop_over_steps
 
 
+@loop_over_steps()
 def beam_search(
     model: StepwiseModel,
     state: DecoderState,

@@ -20,19 +20,19 @@ def best_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, tokens.gather(1, places).clamp_(max=scores.shape[1] - 1)
 
 
-def draw_tokens(probabilities: Tensor, chances: Tensor) -> Tensor:
-    """Samples a token per row by inverting the cumulative distribution; `chances` is (rows, 2), uniform in [0, 1)."""
+def draw_tokens(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Samples a token per row by inverting the cumulative distribution; `uniforms` is (rows, 2), uniform in [0, 1)."""
     whole, rest = _blocks(probabilities)
-    block = _invert(torch.cat([whole.sum(-1), rest.sum(-1, keepdim=True)], 1), chances[:, :1])
+    block = _invert(torch.cat([whole.sum(-1), rest.sum(-1, keepdim=True)], 1), uniforms[:, :1])
     tokens = _tokens_of(block)
-    place = _invert(_gather(probabilities, tokens, 0.0), chances[:, 1:])
+    place = _invert(_gather(probabilities, tokens, 0.0), uniforms[:, 1:])
     return tokens.gather(1, place)[:, 0].clamp_(max=probabilities.shape[1] - 1)
 
 
-def _invert(weights: Tensor, chances: Tensor) -> Tensor:
+def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = weights.cumsum(-1)
     # The target lies in (0, total], so the first place that reaches it has a weight above zero.
-    return torch.searchsorted(cumulative, (1 - chances) * cumulative[:, -1:]).clamp_(max=weights.shape[1] - 1)
+    return torch.searchsorted(cumulative, (1 - uniforms) * cumulative[:, -1:]).clamp_(max=weights.shape[1] - 1)
 
 
 def _blocks(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 from PIL import Image
 
-from .clips import Clip, animation_timeline
-from .images import as_shown
+from .media_clips import Clip, animation_timeline
 from .media_formats import check_complete, gif_delays
+from .media_images import as_shown
 from .media_limits import MAX_FRAME_PIXELS, Refusal, check_frame_count, check_frame_size
 
 # Keyed by the signs of a display matrix's first four terms. Phones record sideways and store the turn.

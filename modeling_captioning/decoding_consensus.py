@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .decoder_state import Decoded, DecoderState
 from .decoding import decode
-from .token_cider import mean_cider
+from .decoding_cider import mean_cider
+from .decoding_state import Decoded, DecoderState
 
 # Label smoothing lends every word a little probability, and one such word derails the rest of a sample.
 _LEAST_SHARE_OF_BEST = 1e-3
@@ -21,9 +21,11 @@ def by_consensus(model: Any, state: DecoderState, candidates: Decoded, samples: 
             "Consensus decoding weighs words by the training captions, and this model has no table of them. Train it, "
             "copy its whole folder, or set consensus_samples to 0."
         )
-    chances = _evenly_spread(samples, steps).repeat(len(candidates.words), 1, 1).to(state.slots.device)
-    drawn = decode(model, state, steps, samples, constraints=_without_the_tail, chances=chances)
-    pairs = zip(_spoken(model, candidates.words), _spoken(model, drawn.words), strict=True)
+    uniforms = _evenly_spread(samples, steps).repeat(len(candidates.words), 1, 1).to(state.slots.device)
+    drawn = decode(model, state, steps, samples, constraints=_without_the_tail, uniforms=uniforms)
+    pairs = zip(
+        _without_special_tokens(model, candidates.words), _without_special_tokens(model, drawn.words), strict=True
+    )
     scores = torch.stack([mean_cider(own, references, frequencies) for own, references in pairs])
     scores = scores.to(candidates.scores.device).masked_fill(candidates.scores == -torch.inf, -torch.inf)
     scores, order = (part[:, :count] for part in scores.sort(descending=True, stable=True))
@@ -34,7 +36,7 @@ def by_consensus(model: Any, state: DecoderState, candidates: Decoded, samples: 
 
 
 def _evenly_spread(samples: int, steps: int) -> Tensor:
-    """The same numbers for every input, so that a caption depends on neither chance nor its batch."""
+    """The same numbers for every input, so that a caption depends on neither the random state nor its batch."""
     order = torch.rand(steps, 2, samples, generator=torch.Generator().manual_seed(0)).argsort(stable=True)
     return ((order + 0.5) / samples).permute(2, 0, 1)
 
@@ -44,6 +46,6 @@ def _without_the_tail(_: Tensor, logits: Tensor) -> Tensor:
     return logits.masked_fill_(logits < floor, -torch.inf)
 
 
-def _spoken(model: Any, words: Tensor) -> Tensor:
+def _without_special_tokens(model: Any, words: Tensor) -> Tensor:
     words = words.cpu()
     return words.masked_fill((words == model.config.eos_token_id) | (words == model.config.pad_token_id), -1)

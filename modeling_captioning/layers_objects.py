@@ -7,6 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import initialization
 
+from .processing_captioning import CaptioningProcessor
+
+
+def words_naming(categories: Sequence[str], processor: CaptioningProcessor) -> list[list[int]]:
+    """Pairs of a category's index and a known token of its name."""
+    spellings = processor.token_ids([name.replace("_", " ") for name in categories])
+    unknown = processor.tokenizer.unk_token_id
+    return [[index, token] for index, tokens in enumerate(spellings) for token in tokens if token != unknown]
+
 
 class ObjectClassifier(nn.Module):
     calibration: Tensor

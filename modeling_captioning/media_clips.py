@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from .images import as_shown, decoding
+from .media_images import as_shown, decoding
 from .media_limits import Refusal, check_animation_size, check_frame_count, reason_of
 
 

@@ -3,12 +3,26 @@
 import torch
 from torch import Tensor, nn
 
+from .layers_linear import linear
+
+
+class LSTMCell(nn.LSTMCell):
+    def forward(  # type: ignore[override]
+        self, inputs: Tensor, state: tuple[Tensor, Tensor], further_gates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As in torch. `further_gates` is the share of an input whose weights lie elsewhere."""
+        hidden, cell = state
+        gates = linear(inputs, self.weight_ih, self.bias_ih)
+        if further_gates is not None:
+            gates = gates + further_gates
+        return lstm_update(gates + linear(hidden, self.weight_hh, self.bias_hh), cell)
+
 
 def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """The next hidden and cell state, from gates in the order of `nn.LSTM`."""
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    cell = torch.addcmul(keep.sigmoid() * cell, admit.sigmoid(), _tanh(candidate))
-    return emit.sigmoid() * _tanh(cell), cell
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), _tanh(candidate))
+    return output_gate.sigmoid() * _tanh(cell), cell
 
 
 def _tanh(values: Tensor) -> Tensor:
