@@ -2,7 +2,16 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PACKAGES = ["caption_cli", "trainers", "dataset_scripts", "model_cards", "modeling_captioning", "caption_metrics"]
+PACKAGES = [
+    "caption_cli",
+    "captioner",
+    "trainers",
+    "dataset_scripts",
+    "model_cards",
+    "modeling_captioning",
+    "caption_metrics",
+    "caption_common",
+]
 
 setup(
     name="captioner",
@@ -14,14 +23,14 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=[pattern for name in PACKAGES for pattern in (name, f"{name}.*")]),
     package_data={
-        "caption_cli": ["recipes/*.yaml", "reports/page.html"],
+        "captioner": ["runs/recipes/*.yaml", "runs/*.json", "reports/page.html"],
         "dataset_scripts.supertags": ["bundled/*"],
         "model_cards": ["*/*.md", "bundled/*"],
     },
     install_requires=[
         "accelerate>=1.16,<2",
         "av>=18",
-        "chardet>=7",
+        "chardet>=7.7",
         "datasets>=5.2,<6",
         "evaluate>=0.4.6,<1",
         "filelock>=3.12",
@@ -30,12 +39,12 @@ setup(
         "matplotlib>=3.9",
         "numpy>=2",
         "pillow>=11",
-        "py3langid>=0.4",
         "pyarrow>=21",
         "python-calamine>=0.11",
         "pyyaml>=6",
         "regex>=2024.4",
         "safetensors>=0.8",
+        "tenacity>=9",
         "tokenizers>=0.23",
         "torch>=2.13,<3",
         "tqdm>=4.66",

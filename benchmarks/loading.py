@@ -97,7 +97,7 @@ def measure_loading(path: Path) -> dict[str, float]:
 
 
 def measure_refusal(path: Path) -> dict[str, Any]:
-    from dataset_scripts.annotations import read_annotations
+    from dataset_scripts.readers.annotations import read_annotations
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     start = time.process_time()

@@ -24,8 +24,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoImageProcessor, AutoModel
 from workloads import StepTimer, Workload, now
 
-from caption_cli.model_arguments import quiet_transformers
-from dataset_scripts.features import cached_features
+from caption_common.messages import quiet_transformers
+from dataset_scripts.cache.features import cached_features
 from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
 from modeling_captioning.layers_linear import linear
 

@@ -13,9 +13,9 @@ import torch
 from datasets import ClassLabel, Dataset, List
 from transformers import ResNetConfig, ResNetModel, TrainerCallback
 
-from caption_cli.stages import TRAINERS
-from dataset_scripts.features import feature_store
-from dataset_scripts.file_digests import file_digests
+from captioner.runs.stages import TRAINERS
+from dataset_scripts.cache.features import feature_store
+from dataset_scripts.cache.file_digests import file_digests
 from dataset_scripts.selection import with_column
 from modeling_captioning import (
     CaptioningProcessor,

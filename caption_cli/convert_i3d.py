@@ -6,10 +6,11 @@ import argparse
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from caption_common.atomic import model_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,15 +48,11 @@ def run(args: argparse.Namespace) -> int:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{args.output_dir}: it exists and is not an empty folder; choose another --output-dir")
     model = _convert(args.checkpoint, args.num_frames)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with model_files(folder) as scratch:
         model.save_pretrained(scratch)
         Path(scratch, "preprocessor_config.json").write_text(json.dumps(_PREPROCESSING, indent=2), encoding="utf-8")
         # safetensors makes its file private, whatever the umask.
         shutil.copymode(Path(scratch, "config.json"), Path(scratch, "model.safetensors"))
-        # The config goes last, so that a folder which has one is complete.
-        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == "config.json"):
-            file.rename(folder / file.name)
     print(args.output_dir)
     return 0
 

@@ -3,29 +3,38 @@
 import argparse
 import logging
 import shlex
+import shutil
 import tempfile
 from pathlib import Path
 
-from caption_cli.model_arguments import quiet_transformers
+from caption_cli.demo_data import SIZE, draw_data_set
+from caption_common.messages import quiet_transformers
+from captioner.training import train
 
 logger = logging.getLogger(__name__)
 
 _SPLITS = {"train": 1200, "validation": 60, "test": 100}
 _SHOWN = 5
-_RECIPE = """\
-train_backbone: true
-batch_size: 32
-learning_rate: 4.0e-3
-backbone_learning_rate: 2.0e-3
-rl_learning_rate: 5.0e-5
-weight_decay: 0.0
-label_smoothing_factor: 0.0
-logging_strategy: epoch
-xe_epochs: 10
-rl_epochs: 2
-xe: {captions_per_example: 2}
-architecture: {embedding_size: 32, hidden_size: 128, feature_dropout: 0.0, embedding_dropout: 0.0, dropout: 0.0}
-"""
+_SETTINGS = {
+    "train_backbone": True,
+    "batch_size": 32,
+    "learning_rate": 4e-3,
+    "backbone_learning_rate": 2e-3,
+    "rl_learning_rate": 5e-5,
+    "weight_decay": 0.0,
+    "label_smoothing_factor": 0.0,
+    "logging_strategy": "epoch",
+    "xe_epochs": 10,
+    "rl_epochs": 2,
+    "captions_per_example": 2,
+    "architecture": {
+        "embedding_size": 32,
+        "hidden_size": 128,
+        "feature_dropout": 0,
+        "embedding_dropout": 0,
+        "dropout": 0,
+    },
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logger.info("Drawing synthetic pictures, then training a small captioner on them with XE and GPC.")
-    quiet_transformers()
-    with tempfile.TemporaryDirectory() as scratch:
+    with quiet_transformers(), tempfile.TemporaryDirectory() as scratch:
         _demonstrate(Path(scratch), args.output_dir or Path(scratch, "model"))
     if args.output_dir:
         model, pictures = (shlex.quote(str(path)) for path in (args.output_dir, args.output_dir / "pictures"))
@@ -50,26 +58,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _demonstrate(scratch: Path, output: Path) -> None:
-    import shutil
-
-    from caption_cli.demo_data import draw_data_set
-    from caption_cli.run import train
-    from caption_cli.train import validation_table
     from caption_metrics import score
     from dataset_scripts import load_captions
     from modeling_captioning import pipeline
 
-    data, backbone, recipe = scratch / "synthetic-shapes", scratch / "small-untrained-cnn", scratch / "recipe.yaml"
+    data, backbone = scratch / "synthetic-shapes", scratch / "small-untrained-cnn"
     draw_data_set(data, _SPLITS)
     _save_backbone(backbone)
-    recipe.write_text(_RECIPE, encoding="utf-8")
-    record = train(str(data), {}, output, {"recipe": str(recipe), "backbone": str(backbone)})
-    if record is None:
+    if (result := train(data, output, backbone=backbone, **_SETTINGS)) is None:
         return
 
     test = load_captions(data)["test"]
     captions = [result[0]["generated_text"] for result in pipeline(output)(test["file"][:], batch_size=50)]
-    print(f"{validation_table(record)}\n\nCaptions of pictures that the model has not seen:")
+    print(f"{result}\n\nCaptions of pictures that the model has not seen:")
     (output / "pictures").mkdir(exist_ok=True)
     for row, caption in zip(test.select(range(_SHOWN)), captions, strict=False):
         shutil.copy(row["file"], output / "pictures")
@@ -84,8 +85,6 @@ def _save_backbone(folder: Path) -> None:
     """A small CNN that the demo trains from scratch, in place of a pretrained backbone."""
     import torch
     from transformers import ResNetConfig, ResNetModel
-
-    from caption_cli.demo_data import SIZE
 
     torch.manual_seed(0)
     config = ResNetConfig(

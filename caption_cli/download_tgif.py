@@ -6,10 +6,10 @@ import logging
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from dataset_scripts.annotations import read_annotations
-from dataset_scripts.gif_downloads import GONE_LIST, DownloadSettings, download_gifs
-from dataset_scripts.names import SPLITS
+from dataset_scripts.downloads.gifs import GONE_LIST, DownloadSettings, download_gifs
 from dataset_scripts.readers import tgif
+from dataset_scripts.readers.annotations import read_annotations
+from dataset_scripts.tables.names import SPLITS
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise ValueError(f"--limit is {args.limit}; it must be 1 or more.")
     annotations = read_annotations(args.data)
-    if annotations.format != tgif.FORMAT:
+    if annotations.format != tgif.TgifTable.name:
         raise ValueError(f"{args.data} is not a TGIF table. Each line needs a link to a GIF, a tab and a caption.")
     if absent := set(args.split or ()).difference(annotations.splits):
         raise ValueError(f"{args.data} has no {min(absent)} split. Put the split lists in splits/ beside the table.")

@@ -3,11 +3,12 @@
 import argparse
 import importlib
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from caption_common.messages import PACKAGES, notices_on_stderr
 
 # A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
 # Only the chosen one is imported, so that `--help` and `score` never wait for torch.
@@ -25,12 +26,12 @@ COMMANDS = {
     "download-tgif": "download the GIFs that a TGIF table lists",
     "convert-i3d": "turn an I3D checkpoint into a backbone folder",
 }
-PACKAGES = ("caption_cli", "trainers", "dataset_scripts", "model_cards", "modeling_captioning", "caption_metrics")
+_HOME = Path(__file__).resolve().parent.parent
 
 
+@notices_on_stderr(always=True)
 def main(argv: Sequence[str] | None = None) -> int:
     words = [_with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
-    _log_to_stderr()
     try:
         _refuse_shadowed_packages()
         parser = _parser(words[0] if words else "")
@@ -56,10 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _refuse_shadowed_packages() -> None:
     """`python -m` and `accelerate launch` look in the current folder first, where a trainers.py is no rarity."""
-    home = Path(__file__).resolve().parent.parent
+    sys.path.insert(0, str(_HOME))  # A user's own script may well be called captioner.py.
+    importlib.import_module("captioner")
+    del sys.path[0]
     for package in PACKAGES:
         spec = importlib.util.find_spec(package)
-        if spec and spec.origin and Path(spec.origin).resolve() != home / package / "__init__.py":
+        if spec and spec.origin and Path(spec.origin).resolve() != _HOME / package / "__init__.py":
             raise ValueError(
                 f"{spec.origin} hides captioner's own {package} package. Rename it, or run from another folder."
             )
@@ -87,17 +90,3 @@ def _with_hyphens(word: str) -> str:
         return word
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value
-
-
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
-
-
-def _log_to_stderr() -> None:
-    for package in PACKAGES:
-        logger = logging.getLogger(package)
-        # Under `accelerate launch`, the first process speaks for all.
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-        logger.handlers = [_StderrHandler()]

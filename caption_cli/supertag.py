@@ -6,11 +6,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from caption_cli.data_arguments import add_data_arguments, data_options
+from caption_cli.flags import add_data_flags, keywords
+from caption_common.options import take
+from captioner.predictions.files import check_output_file
+from dataset_scripts.readers.items import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_data_arguments(parser, required=False)
+    add_data_flags(parser, required=False)
     add = parser.add_argument
     add("--output", type=Path, metavar="FILE", help="write the tag file here (default: standard output)")
     add("--tag-file", type=Path, metavar="FILE", help="take the tags from this output of EasySRL, EasyCCG or depccg")
@@ -43,10 +46,7 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.write_sentences and (args.output or args.tag_file):
         raise ValueError("--write-sentences tags nothing. Leave out --output and --tag-file, or run them separately.")
     if path := args.output or args.write_sentences:
-        if path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
-        if path.is_file() and not args.overwrite:
-            raise FileExistsError(f"{path} exists. Choose another name, or replace it with --overwrite.")
+        check_output_file(path, args.overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -87,9 +87,9 @@ def _tag(args: argparse.Namespace) -> tuple[dict, str]:
 
 
 def _captions(args: argparse.Namespace) -> list[dict[str, str]]:
-    from dataset_scripts.annotations import read_annotations
+    from dataset_scripts.readers.annotations import read_annotations
 
-    splits = read_annotations(args.data, **data_options(args)).splits
+    splits = read_annotations(args.data, **take(keywords(args), ReadOptions)).splits
     rows = [
         {"split": split, "id": item.id, "caption": caption}
         for split, items in splits.items()

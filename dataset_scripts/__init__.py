@@ -13,6 +13,9 @@ _MODULES = {
     "keep_captions": "selection",
     "add_objects": "objects",
     "add_supertags": "supertags",
+    "register_format": "readers.registry",
+    "Format": "readers.format",
+    "Item": "readers.items",
 }
 __all__ = list(_MODULES)
 

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import datasets
 
-from dataset_scripts.annotations import read_source
-from dataset_scripts.items import Annotations, PathName, ReadOptions
 from dataset_scripts.loading import arrow_table, dataset_info, fingerprint, to_datasets
 from dataset_scripts.readers import coco, tgif
+from dataset_scripts.readers.annotations import read_source
+from dataset_scripts.readers.items import Annotations, PathName, ReadOptions
 
 _BATCH_ROWS = 1000
 
@@ -50,14 +50,14 @@ class _CaptionBuilder(datasets.GeneratorBasedBuilder):
 class CocoKarpathyBuilder(_CaptionBuilder):
     """MS COCO, from Karpathy's `dataset_coco.json` or the official annotation files."""
 
-    FORMATS = (coco.KARPATHY, coco.OFFICIAL)
+    FORMATS = (coco.KarpathyJson.name, coco.OfficialCoco.name)
     NEEDS = "dataset_coco.json, a captions_*.json or image_info_*.json file, or their folder"
 
 
 class TgifBuilder(_CaptionBuilder):
     """TGIF, from its table of links and its split lists."""
 
-    FORMATS = (tgif.FORMAT,)
+    FORMATS = (tgif.TgifTable.name,)
     NEEDS = "tgif-v1.0.tsv or its folder"
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from dataset_scripts.file_digests import file_digests
-from dataset_scripts.file_memory import FileMemory, file_stamp
-from dataset_scripts.names import some
+from dataset_scripts.cache.file_digests import file_digests, file_stamp
+from dataset_scripts.cache.memory import Memory
+from dataset_scripts.tables.names import some
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def describe_copies(copies: dict[str, list[str]]) -> str:
 def _problems(files: list[str]) -> list[Problem]:
     problems = []
     # Another release may judge files differently.
-    with FileMemory(f"usable-{version('captioner')}") as memory:
+    with Memory(f"usable-{version('captioner')}") as memory:
         for file in tqdm(files, desc="Checking files", unit="file", delay=1, mininterval=1, leave=False):
             try:
                 stamp = file_stamp(file)

@@ -6,8 +6,8 @@ import pyarrow
 import xxhash
 from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, List, NamedSplit, Value
 
-from dataset_scripts.annotations import read_source
-from dataset_scripts.items import Annotations, ReadOptions
+from dataset_scripts.readers.annotations import read_source
+from dataset_scripts.readers.items import Annotations, ReadOptions
 
 
 def load_captions(source: Any, **options: Any) -> DatasetDict:

@@ -9,10 +9,10 @@ from PIL import Image
 from tqdm import tqdm
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, ResNetConfig
 
-from dataset_scripts.cache_location import cache_root
-from dataset_scripts.features import weights_digest
-from dataset_scripts.features_store import FeatureStore
-from dataset_scripts.file_digests import file_digests
+from dataset_scripts.cache.feature_store import FeatureStore
+from dataset_scripts.cache.features import weights_digest
+from dataset_scripts.cache.file_digests import file_digests
+from dataset_scripts.cache.location import cache_root
 from modeling_captioning.backbones import quiet_loading
 from modeling_captioning.media import read_frames
 

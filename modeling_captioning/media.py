@@ -57,12 +57,6 @@ def read_frames(
         return [frames[index] for index in indices]
 
 
-def is_clip(source: Any) -> bool:
-    """Looks at headers only. A GIF of one frame is a picture."""
-    with _naming(source), _open(source) as media:
-        return isinstance(media, Clip)
-
-
 def check_media(path: Any) -> None:
     """Raises `MediaError` if `read_frames` would, for any number of frames."""
     with _naming(path), _open(path) as media:

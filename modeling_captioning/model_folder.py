@@ -127,7 +127,7 @@ class FolderModel(PreTrainedModel):
         config_class: type = type(self.config)
         if our_base(config_class) is not config_class:
             for name in ("auto_map", "custom_pipelines"):
-                vars(self.config).pop(name, None)
+                self.config.__dict__.pop(name, None)
         else:
             model = code_reference(our_base(type(self)))
             self.config.auto_map = {

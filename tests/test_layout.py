@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from caption_cli.main import PACKAGES
+from caption_common.messages import PACKAGES
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,11 +1,11 @@
 """`Trainer` subclasses for captioners: cross-entropy, SCST and GPC."""
 
 from modeling_captioning.onednn import limit_kernel_cache as _limit_kernel_cache
+from trainers.adapters.stock.adapter import StockCaptioner
 from trainers.arguments import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import Baseline, LeaveOneOut, NoBaseline
 from trainers.cross_entropy import CaptionTrainer
 from trainers.policy_gradient import GPCTrainer, SCSTTrainer
-from trainers.stock.adapter import StockCaptioner
 
 __all__ = [
     "Baseline",

@@ -7,9 +7,9 @@ import torch
 
 from modeling_captioning.loading import is_stock, load_model
 from modeling_captioning.modeling_base import Captioner
-from trainers.adapter import Adapter
-from trainers.captioner_adapter import CaptionerAdapter
-from trainers.stock.adapter import StockCaptioner
+from trainers.adapters.base import Adapter
+from trainers.adapters.captioner import CaptionerAdapter
+from trainers.adapters.stock.adapter import StockCaptioner
 
 
 def adapter_for(model: Any, processor: Any = None, dtype: Any = torch.float32) -> Adapter:

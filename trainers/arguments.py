@@ -1,20 +1,20 @@
 """The settings of each trainer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import torch
 from transformers import TrainingArguments
 
-from caption_metrics.rewards import parse_reward
 from caption_metrics.tokenizers import TOKENIZERS
 from trainers.baselines import NAMED_BASELINES
+from trainers.rewards import split_reward
 
 _UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "neftune_noise_alpha", "prediction_loss_only")
 
 
 # Defaults that depend on what training starts from: random weights, pretrained ones, or pretrained ones under LoRA.
-_STARTS = ("scratch", "pretrained", "lora")
+STARTS = ("scratch", "pretrained", "lora")
 _XE_DEFAULTS = {
     "learning_rate": (2e-3, 2e-5, 3e-4),
     "weight_decay": (0.1, 0.0, 0.0),
@@ -97,11 +97,18 @@ class CaptionTrainingArguments(TrainingArguments):
         self.logging_nan_inf_filter = False
         super().__post_init__()
 
+    @classmethod
+    def own_defaults(cls) -> dict[str, Any]:
+        """The defaults that this package chooses. One that depends on the start is a list, in the order of `STARTS`."""
+        theirs = set(fields(TrainingArguments))
+        own = {entry.name: entry.default for entry in fields(cls) if entry not in theirs}
+        return own | {name: list(values) for name, values in cls._defaults.items()} | {"seed": cls.seed}
+
     def use_defaults_for(self, start: str) -> None:
         """Settles the settings that were left at None, unless they have been changed since."""
         for name in self._left_open:
             if getattr(self, name) == self._defaults[name][0]:
-                setattr(self, name, self._defaults[name][_STARTS.index(start)])
+                setattr(self, name, self._defaults[name][STARTS.index(start)])
         self._left_open = []
 
     def _require(self, name: str, holds: object, rule: str) -> None:
@@ -117,7 +124,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
 
     logging_steps: float = _setting(50, "Steps between log lines.")
 
-    reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, or a mix such as cider_d+0.5*bleu_4.")
+    reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, module:function, or a mix: cider_d+0.5*bleu_4.")
     num_samples: int = _setting(
         None, "Sampled captions that are trained on, for each input: 1, or 4 for leave-one-out."
     )
@@ -128,7 +135,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
     )
 
     def __post_init__(self) -> None:
-        parse_reward(self.reward)
+        split_reward(self.reward)
         self._require("baseline", self.baseline in (None, *NAMED_BASELINES), " or ".join(NAMED_BASELINES))
         among_samples = self.baseline == "leave-one-out"
         if self.num_samples is None:

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, TrainOutput
 
 from caption_metrics.tokenizers import suggest_tokenizer
-from trainers.adapter import Adapter
+from trainers.adapters.base import Adapter
+from trainers.adapters.rows import Batch, Examples, Rows, already_batched, require_columns, with_captions
 from trainers.adapting import adapter_for
 from trainers.arguments import CaptionTrainingArguments
 from trainers.callbacks import Progress
-from trainers.examples import Batch, Examples, Rows, already_batched, require_columns, with_captions
 from trainers.resumable import ResumableTrainer
 from trainers.stage_record import stage_record, validation_summary
 from trainers.validation import FEW_INPUTS, validate, validation_loader
@@ -73,8 +73,8 @@ class CaptionTrainer(ResumableTrainer):
         args = self.arguments_class(output_dir=self.objective) if args is None else args
         if not isinstance(args, self.arguments_class):
             raise ValueError(f"{type(self).__name__} takes {self.arguments_class.__name__}, not {type(args).__name__}.")
-        for name in others.keys() & {"data_collator", "compute_loss_func", "model_init"}:
-            raise ValueError(f"{type(self).__name__} does not take {name}: it forms its own batches and loss.")
+        if refused := others.keys() & {"data_collator", "compute_loss_func", "model_init"}:
+            raise ValueError(f"{type(self).__name__} does not take {min(refused)}: it forms its own batches and loss.")
         if eval_dataset is None and args.eval_strategy != "no":
             logger.warning("There is no eval_dataset, so training ends with its last weights, not its best.")
             args.eval_strategy = type(args.eval_strategy)("no")

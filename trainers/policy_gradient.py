@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from caption_metrics.diagnostics import diagnose
-from caption_metrics.rewards import prepare_reward
-from trainers.adapter import Tensors
+from trainers.adapters.base import Tensors
+from trainers.adapters.rows import Batch, Examples
 from trainers.arguments import GPCTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
 from trainers.cross_entropy import CaptionTrainer
-from trainers.examples import Batch, Examples
-from trainers.rewards import Reward, RewardFunction, reward_from_function, score_rollouts
+from trainers.rewards import Reward, RewardFunction, mixed_reward, reward_from_function, score_rollouts
 
 
 class SCSTTrainer(CaptionTrainer):
@@ -71,7 +70,7 @@ class SCSTTrainer(CaptionTrainer):
     def _reward(self) -> Reward:
         if self.reward_function is not None:
             return reward_from_function(self.reward_function, self._training_rows.dataset)
-        return prepare_reward(self.args.reward, self._training_rows.captions, self._scoring_tokenizer)
+        return mixed_reward(self.args.reward, self._training_rows.dataset, self._scoring_tokenizer)
 
     def _batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Algorithm 1, lines 6 to 9: decode without gradients, score once, and replay the samples."""

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
-from trainers.adapter import Adapter
-from trainers.atomic import model_files, new_folder, remove_folder
+from caption_common.atomic import model_files, new_folder, remove_folder
+from trainers.adapters.base import Adapter
 from trainers.best_model import BestModel
 from trainers.callbacks import EpochEndsWithItsLastStep, StopSignals
 

@@ -1,18 +1,25 @@
 """Scores a step's captions, with a metric or with a user's function."""
 
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
 
+from caption_metrics.rewards import parse_reward, prepare_reward
 from trainers.baselines import Baseline, Rewards
 
 # Row numbers in the training set, captions, and whether each caption reached its end token; all of one length.
 Reward = Callable[[Sequence[int], Sequence[str], Sequence[bool]], np.ndarray]
 # Several captions for one input, its references and its row; returns a number for each caption.
 RewardFunction = Callable[[list[str], list[str], dict[str, Any]], Sequence[float]]
+
+_IMPORTED = re.compile(r"(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?(?P<path>[\w.]+:[\w.]+)")
 
 
 def score_rollouts(
@@ -49,3 +56,39 @@ def reward_from_function(function: RewardFunction, dataset: Dataset) -> Reward:
         return rewards
 
     return reward
+
+
+def split_reward(spec: str) -> tuple[str, list[tuple[float, RewardFunction]]]:
+    """The terms that are metrics, and the weight and function of each that is an import path, `module:function`."""
+    terms = {term: _IMPORTED.fullmatch(term.strip()) for term in str(spec).split("+")}
+    functions = [(float(match["weight"] or 1), _imported(match["path"])) for match in terms.values() if match]
+    metrics = "+".join(term for term in str(spec).split("+") if not terms[term])
+    if metrics or not functions:
+        parse_reward(metrics)
+    return metrics, functions
+
+
+def mixed_reward(spec: str, dataset: Dataset, tokenizer: str) -> Reward:
+    metrics, functions = split_reward(spec)
+    parts = [(weight, reward_from_function(function, dataset)) for weight, function in functions]
+    if metrics:
+        parts.append((1.0, prepare_reward(metrics, dataset["captions"][:], tokenizer)))
+    return lambda *batch: np.sum([weight * reward(*batch) for weight, reward in parts], axis=0)
+
+
+def import_path(function: Callable[..., Any]) -> str:
+    """A run is told from others by its settings, so they hold a function's name."""
+    path = f"{function.__module__}:{getattr(function, '__qualname__', '<object>')}"
+    if "<" in path:
+        raise ValueError("A reward must be a named function at the top level of a module, script or notebook.")
+    return path
+
+
+def _imported(path: str) -> RewardFunction:
+    sys.path.append(str(Path.cwd()))  # An installed command does not look there by itself.
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import the reward {path}: {error}. Name it as module:function.") from error
+    finally:
+        sys.path.pop()

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from caption_metrics import DocumentFrequencies, score
 from caption_metrics.diagnostics import diagnose
 from modeling_captioning.processing_captioning import IGNORED
-from trainers.adapter import Adapter
-from trainers.examples import Batch, Examples, Rows, already_batched
+from trainers.adapters.base import Adapter
+from trainers.adapters.rows import Batch, Examples, Rows, already_batched
 
 # Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
 FEW_INPUTS = 50

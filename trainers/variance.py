@@ -9,10 +9,10 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from caption_metrics.rewards import prepare_reward
-from trainers.adapter import Adapter, Rollouts
+from trainers.adapters.base import Adapter, Rollouts
+from trainers.adapters.rows import Rows
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
-from trainers.examples import Rows
 from trainers.rewards import Reward, score_rollouts
 
 # The paper's bounds between low, medium and high rewards.

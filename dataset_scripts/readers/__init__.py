@@ -1,1 +1,1 @@
-"""One module for each way of laying out annotations."""
+"""Reads annotations into items. Each format has a module, and a place in `registry.py`."""

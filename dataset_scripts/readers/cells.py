@@ -6,9 +6,8 @@ import re
 import warnings
 from typing import Any
 
-from dataset_scripts.items import checked_caption, checked_text
-from dataset_scripts.names import split_named
-from dataset_scripts.tables import cell_text
+from dataset_scripts.tables.names import split_named
+from dataset_scripts.tables.table import cell_text, checked_caption, checked_text
 
 _QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'""")
 _WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})\s*+,?\s*+)*+\]")

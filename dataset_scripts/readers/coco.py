@@ -7,25 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.items import Credit, Item, Part, checked_text
-from dataset_scripts.names import CAPTION_COLUMN, plain, split_within
 from dataset_scripts.readers import credits
 from dataset_scripts.readers.cells import captions_in, split_in
 from dataset_scripts.readers.columns import NoCaptionsError
-from dataset_scripts.tables import cell_text
+from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.items import Credit, Item, Part
+from dataset_scripts.tables.json_files import is_json
+from dataset_scripts.tables.names import CAPTION_COLUMN, plain, split_within
+from dataset_scripts.tables.table import cell_text, checked_text
 
-KARPATHY = "Karpathy JSON"
-OFFICIAL = "COCO JSON"
+_KARPATHY_START = re.compile(r'"images"\s*:\s*\[.*"sentences"\s*:', re.DOTALL)
 OFFICIAL_NAME = re.compile(r"(?:captions|image_info)_(?P<set>train|val|test)(?P<dev>-dev)?(?P<year>\d{4})\.json")
-
-
-def without_bulk(record: dict) -> dict:
-    """Outlines and token lists are most of these files, and would take gigabytes as Python objects."""
-    if "category_id" in record and "segmentation" in record:
-        return {key: record[key] for key in ("image_id", "category_id", "caption") if key in record}
-    if "raw" in record and "tokens" in record and "sentid" in record:
-        return {"raw": record["raw"]}
-    return record
 
 
 @contextmanager
@@ -48,63 +40,83 @@ def _first(document: Any, key: str) -> dict:
     return records[0] if isinstance(records, list) and records and isinstance(records[0], dict) else {}
 
 
-def is_karpathy(document: Any) -> bool:
-    return {"sentences", "filename"} <= _first(document, "images").keys()
-
-
-def is_official(document: Any) -> bool:
-    image = _first(document, "images")
-    return "id" in image and ("annotations" in document or ("file_name" in image and not _has_captions(image)))
-
-
 def _has_captions(record: dict) -> bool:
     return any(CAPTION_COLUMN.fullmatch(plain(key)) for key in record)
 
 
-def read_karpathy(path: Path, document: dict) -> Part:
-    items = []
-    with explained(path, KARPATHY):
-        for image in document["images"]:
-            name = checked_text(cell_text(image["filename"]))
-            folder = checked_text(cell_text(image.get("filepath")))
-            in_name = re.fullmatch(r"COCO_[a-z]+\d{4}_0*(\d+)\.jpg", name)
-            image_id = cell_text(image.get("cocoid")) or (in_name[1] if in_name else name)
-            try:
-                captions, split = captions_in(image["sentences"]), split_in(image.get("split"))
-            except ValueError as error:
-                raise ValueError(f"image {name}: {error}") from None
-            items.append(Item(checked_text(image_id), f"{folder}/{name}" if folder else name, captions, split))
-    credit = credits.COCO if document.get("dataset") == "coco" else credits.credit_for(str(document.get("dataset")))
-    if credit.name:
-        credit = replace(credit, citation=f"{credit.citation} {credits.KARPATHY_SPLIT}")
-    return Part(str(path), KARPATHY, path.parent, items, credit=credit)
+class KarpathyJson(Format):
+    name = "Karpathy JSON"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        return {"sentences", "filename"} <= _first(file.document, "images").keys()
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        found = [file for file in files if is_json(file.start) and _KARPATHY_START.search(file.start)]
+        # Karpathy's archive also holds the files for Flickr8k and Flickr30k.
+        coco = [file for file in found if file.path.name == "dataset_coco.json" and not any(folder.glob("[Ff]lick*/"))]
+        return [] if found and found[0].options.named_columns else coco or found
+
+    def read(self, file: AnnotationFile) -> Part:
+        path, document = file.path, file.document
+        items = []
+        with explained(path, self.name):
+            for image in document["images"]:
+                name = checked_text(cell_text(image["filename"]))
+                folder = checked_text(cell_text(image.get("filepath")))
+                in_name = re.fullmatch(r"COCO_[a-z]+\d{4}_0*(\d+)\.jpg", name)
+                image_id = cell_text(image.get("cocoid")) or (in_name[1] if in_name else name)
+                try:
+                    captions, split = captions_in(image["sentences"]), split_in(image.get("split"))
+                except ValueError as error:
+                    raise ValueError(f"image {name}: {error}") from None
+                items.append(Item(checked_text(image_id), f"{folder}/{name}" if folder else name, captions, split))
+        credit = credits.COCO if document.get("dataset") == "coco" else credits.credit_for(str(document.get("dataset")))
+        if credit.name:
+            credit = replace(credit, citation=f"{credit.citation} {credits.KARPATHY_SPLIT}")
+        return Part(str(path), self.name, path.parent, items, credit=credit)
 
 
-def read_official(path: Path, document: dict) -> Part:
-    if _first(document, "annotations").keys() & {"category_id", "caption"} == {"category_id"}:
-        raise NoCaptionsError(f"{path} holds no captions. Name captions_*.json, and give this file with --instances.")
-    official = OFFICIAL_NAME.fullmatch(path.name)
-    folder = official["set"] + official["year"] if official else ""
-    split = split_within(folder)
-    items: dict[str, Item] = {}
-    with explained(path, OFFICIAL):
-        for image in document["images"]:
-            image_id = checked_text(cell_text(image["id"]))
-            name = checked_text(cell_text(image.get("file_name"))) or image_id
-            if image_id in items:
-                raise ValueError(f"the image id {image_id} is listed twice; give each image its own")
-            items[image_id] = Item(image_id, f"{folder}/{name}" if folder and "/" not in name else name, [], split)
-        for annotation in document.get("annotations") or []:
-            image_id = cell_text(annotation["image_id"])
-            if image_id not in items:
-                raise ValueError(f"a caption is for image {image_id}, which 'images' does not list; add or remove it")
-            try:
-                items[image_id].captions += captions_in(annotation["caption"])
-            except ValueError as error:
-                raise ValueError(f"image {image_id}: {error}") from None
-    is_coco = bool(re.search(r"cocodataset\.org|mscoco\.org", str([document.get("info"), document["images"][0]])))
-    root = path.parent.parent if path.parent.name == "annotations" else path.parent
-    return Part(str(path), OFFICIAL, root, list(items.values()), credit=credits.COCO if is_coco else Credit())
+class OfficialCoco(Format):
+    name = "COCO JSON"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        image = _first(file.document, "images")
+        return "id" in image and ("annotations" in file.document or ("file_name" in image and not _has_captions(image)))
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        release = official_files([file.path for file in files], None)
+        return [file for file in files if file.path in release]
+
+    def read(self, file: AnnotationFile) -> Part:
+        path, document = file.path, file.document
+        if _first(document, "annotations").keys() & {"category_id", "caption"} == {"category_id"}:
+            raise NoCaptionsError(
+                f"{path} holds no captions. Name captions_*.json, and give this file with --instances."
+            )
+        official = OFFICIAL_NAME.fullmatch(path.name)
+        folder = official["set"] + official["year"] if official else ""
+        split = split_within(folder)
+        items: dict[str, Item] = {}
+        with explained(path, self.name):
+            for image in document["images"]:
+                image_id = checked_text(cell_text(image["id"]))
+                name = checked_text(cell_text(image.get("file_name"))) or image_id
+                if image_id in items:
+                    raise ValueError(f"the image id {image_id} is listed twice; give each image its own")
+                items[image_id] = Item(image_id, f"{folder}/{name}" if folder and "/" not in name else name, [], split)
+            for annotation in document.get("annotations") or []:
+                image_id = cell_text(annotation["image_id"])
+                if image_id not in items:
+                    raise ValueError(
+                        f"a caption is for image {image_id}, which 'images' does not list; add or remove it"
+                    )
+                try:
+                    items[image_id].captions += captions_in(annotation["caption"])
+                except ValueError as error:
+                    raise ValueError(f"image {image_id}: {error}") from None
+        is_coco = bool(re.search(r"cocodataset\.org|mscoco\.org", str([document.get("info"), document["images"][0]])))
+        root = path.parent.parent if path.parent.name == "annotations" else path.parent
+        return Part(str(path), self.name, root, list(items.values()), credit=credits.COCO if is_coco else Credit())
 
 
 def official_files(paths: list[Path], year: int | None) -> list[Path]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from dataset_scripts.arrow_tables import StoredMedia
-from dataset_scripts.items import ReadOptions
-from dataset_scripts.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain, some, split_named
-from dataset_scripts.tables import Table
+from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.tables.arrow import StoredMedia
+from dataset_scripts.tables.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain, some, split_named
+from dataset_scripts.tables.table import Table
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,12 @@ def choose_columns(table: Table, options: ReadOptions) -> Columns:
         names = [column for column in free if _is_plain(table, column)]
         id_column = next(iter(_matching(names, FILE_COLUMN) + _matching(names, _MEDIA_ID)), None)
     return Columns(file, captions, id_column, split, group, objects)
+
+
+def files_in(table: Table) -> list[str]:
+    """For a table that need have no captions."""
+    column = _file_column(table, table.columns)
+    return [getattr(row[column], "path", None) or str(row[column]) for row in table.rows]
 
 
 def _named(table: Table, name: str | None, flag: str) -> str | None:

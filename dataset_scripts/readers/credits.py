@@ -2,7 +2,7 @@
 
 import re
 
-from dataset_scripts.items import Credit
+from dataset_scripts.readers.items import Credit
 
 _COCO = (
     "Lin et al., Microsoft COCO: Common Objects in Context, ECCV 2014. "

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.arrow_tables import read_dataset
-from dataset_scripts.items import Credit, Part, ReadOptions
-from dataset_scripts.names import some, split_named, split_within
+from dataset_scripts.readers.items import Credit, Part, ReadOptions
 from dataset_scripts.readers.rows import read_rows
+from dataset_scripts.tables.arrow import read_dataset
+from dataset_scripts.tables.names import some, split_named, split_within
 
 logger = logging.getLogger(__name__)
 

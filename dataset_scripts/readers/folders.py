@@ -4,16 +4,19 @@ import os
 import re
 from pathlib import Path
 
-from dataset_scripts.items import Part, ReadOptions
-from dataset_scripts.media_search import ANNOTATION_FOLDER, visible_entries
-from dataset_scripts.names import has_media_suffix, some, split_named, split_within, without_media_suffix
 from dataset_scripts.readers import coco, credits
 from dataset_scripts.readers.columns import NoCaptionsError
 from dataset_scripts.readers.dataset_objects import read_saved
-from dataset_scripts.readers.files import file_kind, read_file
+from dataset_scripts.readers.format import AnnotationFile
+from dataset_scripts.readers.items import Part, ReadOptions
+from dataset_scripts.readers.media_search import ANNOTATION_FOLDER, visible_entries
+from dataset_scripts.readers.registry import FORMATS, format_of, read_file
+from dataset_scripts.readers.rows import AnyTable
 from dataset_scripts.readers.sidecars import caption_files, is_collection, read_sidecars
-from dataset_scripts.tables import binary_format
-from dataset_scripts.text_files import read_start
+from dataset_scripts.tables.json_files import is_json
+from dataset_scripts.tables.names import has_media_suffix, some, split_named, split_within, without_media_suffix
+from dataset_scripts.tables.reading import binary_format
+from dataset_scripts.tables.text_files import read_start
 
 _CANDIDATE = re.compile(
     r".*\.(csv|tsv|tab|txt|token|jsonl?|ndjson|parquet|xlsx?|ods)|(captions|annotations)(\.dat)?", re.IGNORECASE
@@ -33,27 +36,10 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
     paths = _candidates(folder)
     if options.coco_year:
         return [read_file(path, options) for path in coco.official_files(paths, options.coco_year)]
-    kinds = {path: file_kind(path, options.encoding) for path in paths}
-
-    def of_kind(kind: str) -> list[Path]:
-        return [path for path in paths if kinds[path] == kind and not options.named_columns]
-
-    chosen = (
-        [path for path in paths if path.stem.lower() == "metadata" and path.suffix != ".json"]
-        # Karpathy's archive also holds the files for Flickr8k and Flickr30k.
-        or [
-            path
-            for path in of_kind("karpathy")
-            if path.name == "dataset_coco.json" and not any(folder.glob("[Ff]lick*/"))
-        ]
-        or of_kind("karpathy")
-        or coco.official_files(paths, None)
-        or of_kind("tokens")
-        # The release also holds a model's outputs, in the same format.
-        or [path for path in of_kind("tgif") if path.name.startswith("tgif-v")]
-        or of_kind("tgif")
-    )
-    if chosen:
+    files = [AnnotationFile(path, options) for path in paths]
+    metadata = [file for file in files if file.path.stem.lower() == "metadata" and file.path.suffix != ".json"]
+    found = metadata or next(filter(None, (known.find(folder, files) for known in FORMATS)), [])
+    if chosen := [file.path for file in found]:
         _require_one_set(folder, chosen)
         parts = {path: read_file(path, options) for path in chosen}
     else:
@@ -97,7 +83,8 @@ def _candidates(folder: Path) -> list[Path]:
 
 
 def _may_be_annotations(name: str) -> bool:
-    return bool(_CANDIDATE.fullmatch(name)) and not _NOT_CAPTIONS.fullmatch(name)
+    has_own_suffix = any(name.lower().endswith(known.suffixes) for known in FORMATS)
+    return bool(_CANDIDATE.fullmatch(name) or has_own_suffix) and not _NOT_CAPTIONS.fullmatch(name)
 
 
 def _may_be_frames(entry: os.DirEntry[str]) -> bool:
@@ -109,7 +96,7 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
     parts: dict[Path, Part] = {}
     refusals: dict[Path, ValueError] = {}
     for path in paths:
-        if path.suffix.lower() == ".txt" and not _has_columns(path, options):
+        if path.suffix.lower() == ".txt" and not _has_columns(AnnotationFile(path, options)):
             continue
         try:
             part = read_file(path, options)
@@ -125,11 +112,11 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
     return parts, refusals
 
 
-def _has_columns(path: Path, options: ReadOptions) -> bool:
+def _has_columns(file: AnnotationFile) -> bool:
     """Notes and split lists are text files too."""
-    lines = [line for line in read_start(path, options.encoding).split("\n") if line.strip()][:50]
+    lines = [line for line in file.start.split("\n") if line.strip()][:50]
     in_columns = sum(bool(re.search(r"[\t,;|]", line)) for line in lines) > len(lines) / 2
-    return in_columns or file_kind(path, options.encoding) != "table"
+    return in_columns or is_json(file.start) or not isinstance(format_of(file), AnyTable)
 
 
 def _names_media(part: Part) -> bool:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from dataset_scripts.items import Part, ReadOptions
-from dataset_scripts.names import has_media_suffix
 from dataset_scripts.readers.dataset_objects import read_datasets
 from dataset_scripts.readers.folders import read_folder
+from dataset_scripts.readers.items import Part, ReadOptions
+from dataset_scripts.tables.names import has_media_suffix
 
 _PACKED = (".parquet", ".arrow", ".tar", ".zip")
 

@@ -6,11 +6,13 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from dataset_scripts.items import Item, Part, PathName, ReadOptions, checked_text
-from dataset_scripts.names import base_name, some, without_media_suffix
 from dataset_scripts.readers import coco
-from dataset_scripts.tables import cell_text
-from dataset_scripts.text_files import parse_json, read_text
+from dataset_scripts.readers.format import without_bulk
+from dataset_scripts.readers.items import Item, Part, PathName, ReadOptions
+from dataset_scripts.tables.json_files import parse_json
+from dataset_scripts.tables.names import base_name, some, without_media_suffix
+from dataset_scripts.tables.table import cell_text, checked_text
+from dataset_scripts.tables.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ def _files_beside(parts: list[Part]) -> dict[Path, list[Item]]:
     """The images in `val2014/` are labelled by `instances_val2014.json`."""
     expected: dict[Path, list[Item]] = {}
     for part in parts:
-        if part.format not in (coco.KARPATHY, coco.OFFICIAL):
+        if part.format not in (coco.KarpathyJson.name, coco.OfficialCoco.name):
             continue
         by_folder: dict[str, list[Item]] = {}
         for item in part.items:
@@ -108,7 +110,7 @@ def _stem(name: str) -> str:
 
 def _read(path: Path) -> tuple[list[str], dict[str, tuple[str, list[str]]]]:
     """The category names in id order, and by image id the file's stem and a name for each instance."""
-    document = parse_json(read_text(path), path, slim=coco.without_bulk)
+    document = parse_json(read_text(path), path, slim=without_bulk)
     if not (isinstance(document, dict) and document.get("categories") and "annotations" in document):
         raise ValueError(f"{path} is not an instances file: it has no categories or no annotations. {_REMEDY}")
     with coco.explained(path, "a COCO instances file"):

@@ -6,14 +6,35 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.arrow_tables import StoredMedia
-from dataset_scripts.items import Item, Part, ReadOptions, checked_text
-from dataset_scripts.names import plain, some, without_caption_number
 from dataset_scripts.readers.cells import captions_in, objects_in, split_in
 from dataset_scripts.readers.columns import Columns, NoCaptionsError, choose_columns
-from dataset_scripts.tables import Table, cell_text
+from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.items import Item, Part, ReadOptions
+from dataset_scripts.tables.arrow import StoredMedia
+from dataset_scripts.tables.json_files import from_json
+from dataset_scripts.tables.names import plain, some, without_caption_number
+from dataset_scripts.tables.reading import read_table
+from dataset_scripts.tables.table import Table, cell_text, checked_text
 
 logger = logging.getLogger(__name__)
+
+
+class AnyTable(Format):
+    name = "table"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        return True
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        return []  # Only reading a table shows whether it holds captions.
+
+    def read(self, file: AnnotationFile) -> Part:
+        path, options = file.path, file.options
+        if file.document is None:
+            return read_rows(
+                read_table(path, options.encoding, options.sheet, options.named_columns), options, path.parent
+            )
+        return read_rows(from_json(str(path), file.document), options, path.parent)
 
 
 def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:

@@ -3,10 +3,11 @@
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from dataset_scripts.items import Item, Part, ReadOptions, checked_caption
-from dataset_scripts.media_search import readable_name, visible_entries
-from dataset_scripts.names import has_media_suffix, split_named, without_media_suffix
-from dataset_scripts.text_files import read_text
+from dataset_scripts.readers.items import Item, Part, ReadOptions
+from dataset_scripts.readers.media_search import readable_name, visible_entries
+from dataset_scripts.tables.names import has_media_suffix, split_named, without_media_suffix
+from dataset_scripts.tables.table import checked_caption
+from dataset_scripts.tables.text_files import read_text
 
 _SUFFIXES = (".txt", ".TXT", ".caption")
 

@@ -6,9 +6,17 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from dataset_scripts.items import Part
-from dataset_scripts.names import FILE_COLUMN, ID_COLUMN, base_name, plain, some, split_within, without_media_suffix
-from dataset_scripts.text_files import read_start, read_text
+from dataset_scripts.readers.items import Part
+from dataset_scripts.tables.names import (
+    FILE_COLUMN,
+    ID_COLUMN,
+    base_name,
+    plain,
+    some,
+    split_within,
+    without_media_suffix,
+)
+from dataset_scripts.tables.text_files import read_start, read_text
 
 logger = logging.getLogger(__name__)
 

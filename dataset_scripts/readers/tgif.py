@@ -6,24 +6,35 @@ from pathlib import Path
 
 import xxhash
 
-from dataset_scripts.items import Credit, Item, Part, ReadOptions
 from dataset_scripts.readers import credits
+from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.items import Credit, Item, Part
 from dataset_scripts.readers.token_files import read_named_lines
 
-FORMAT = "TGIF table"
 _OTHER_PLACES = ("*.gif", "images/*.gif", "videos/*.gif")
-LINE = re.compile(
+_LINE = re.compile(
     r" *+(?P<name>https?://[^\s?]++(?<=\.gif)(?:\?\S*+)?)(?:\s++(?P<caption>[^\t]*+))?\s*+$", re.IGNORECASE
 )
 
 
-def read_tgif(path: Path, options: ReadOptions) -> Part:
-    captions = read_named_lines(path, options, LINE, "a link to a GIF, a tab and a caption")
-    lie_nearby = not (path.parent / "gifs").is_dir() and any(any(path.parent.glob(place)) for place in _OTHER_PLACES)
-    folder = "" if options.media or lie_nearby else "gifs/"
-    items = [Item(link, folder + name, captions[link]) for link, name in _gif_names(list(captions)).items()]
-    is_tgif = "tgif" in path.name.lower() or all(".media.tumblr.com/" in link for link in captions)
-    return Part(str(path), FORMAT, path.parent, items, credit=credits.TGIF if is_tgif else Credit())
+class TgifTable(Format):
+    name = "TGIF table"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        return file.has_named_lines(_LINE)
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        tables = super().find(folder, files)
+        # The release also holds a model's outputs, in the same format.
+        return [file for file in tables if file.path.name.startswith("tgif-v")] or tables
+
+    def read(self, file: AnnotationFile) -> Part:
+        path, captions = file.path, read_named_lines(file, _LINE, "a link to a GIF, a tab and a caption")
+        lie_nearby = not (path.parent / "gifs").is_dir() and any(any(path.parent.glob(at)) for at in _OTHER_PLACES)
+        folder = "" if file.options.media or lie_nearby else "gifs/"
+        items = [Item(link, folder + name, captions[link]) for link, name in _gif_names(list(captions)).items()]
+        is_tgif = "tgif" in path.name.lower() or all(".media.tumblr.com/" in link for link in captions)
+        return Part(str(path), self.name, path.parent, items, credit=credits.TGIF if is_tgif else Credit())
 
 
 def link_of(item: Item) -> str:

@@ -1,9 +1,6 @@
 """Tags with the tagger that ships in the package, and remembers each caption's tags on disk."""
 
-import logging
-import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +8,10 @@ from typing import TYPE_CHECKING
 import xxhash
 from tqdm import tqdm
 
-from dataset_scripts.cache_location import cache_root
+from dataset_scripts.cache.memory import Memory
 
 if TYPE_CHECKING:
     from dataset_scripts.supertags.tagger import Supertagger
-
-logger = logging.getLogger(__name__)
 
 WEIGHTS = Path(__file__).parent / "bundled" / "tagger.safetensors"
 _CACHE_VERSION = 1  # Raise it when the same weights would give other tags.
@@ -37,11 +32,14 @@ def weights_fingerprint() -> str:
 
 
 def tag_with_cache(sentences: Sequence[Words]) -> dict[Words, list[str]]:
-    store = _TagCache(cache_root() / "supertags" / f"v{_CACHE_VERSION}-{weights_fingerprint()}.sqlite")
-    tagged = store.read(sentences)
-    for chunk in _tag_in_chunks([words for words in sentences if words not in tagged]):
-        store.write(chunk)
-        tagged |= chunk
+    with Memory(f"supertags-{_CACHE_VERSION}-{weights_fingerprint()}") as memory:
+        tagged = {
+            words: tags.split(" ") for words in sentences if (tags := memory.recall(" ".join(words), "")) is not None
+        }
+        for chunk in _tag_in_chunks([words for words in sentences if words not in tagged]):
+            for words, own in chunk.items():
+                memory.remember(" ".join(words), "", " ".join(own))
+            tagged |= chunk
     return tagged
 
 
@@ -57,44 +55,3 @@ def _tag_in_chunks(sentences: list[Words]) -> Iterator[dict[Words, list[str]]]:
             masked = {words: [""] * len(words) for words in chunk}
             yield masked | dict(zip(readable, tagger.tag(readable), strict=True))
             progress.update(len(chunk))
-
-
-class _TagCache:
-    """A row for each caption, so any subset of a data set finds its tags. If it cannot be used, tagging goes on."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._usable = path, True
-
-    def read(self, sentences: Sequence[Words]) -> dict[Words, list[str]]:
-        found = {}
-        try:
-            with closing(self._connect()) as database, database:
-                database.execute("BEGIN")  # One lock for all the look-ups.
-                for words in sentences:
-                    if row := database.execute("SELECT tags FROM tags WHERE words = ?", [" ".join(words)]).fetchone():
-                        found[words] = row[0].split(" ")
-        except (sqlite3.Error, OSError) as error:
-            self._give_up(error)
-        return {words: tags for words, tags in found.items() if len(tags) == len(words)}
-
-    def write(self, tagged: dict[Words, list[str]]) -> None:
-        if not self._usable:
-            return
-        try:
-            with closing(self._connect()) as database, database:
-                rows = ((" ".join(words), " ".join(tags)) for words, tags in tagged.items())
-                database.executemany("INSERT OR REPLACE INTO tags VALUES (?, ?)", rows)
-        except (sqlite3.Error, OSError) as error:
-            self._give_up(error)
-
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(self._path, timeout=60)
-        database.execute("CREATE TABLE IF NOT EXISTS tags (words TEXT PRIMARY KEY, tags TEXT) WITHOUT ROWID")
-        return database
-
-    def _give_up(self, error: Exception) -> None:
-        self._usable = False
-        logger.warning(
-            f"Tagging without the cache {self._path}: {error}. Delete it, or set CAPTIONER_CACHE to a writable folder."
-        )

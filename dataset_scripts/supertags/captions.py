@@ -29,18 +29,13 @@ def add_supertags(dataset: "Dataset", tag_file: str | Path | None = None) -> tup
     """
     from datasets import List, Value
 
+    from dataset_scripts.selection import with_column
+
     rows = dataset.with_format(None).select_columns("captions")[:]["captions"]
     tags, record = tag_captions([caption for row in rows for caption in row or []], tag_file)
     remaining = iter(tags)
     column = [[next(remaining) for _ in row or []] for row in rows]
-    if "tags" in dataset.column_names:
-        dataset = dataset.remove_columns("tags")
-    # A given fingerprint spares `datasets` from pickling the whole column to hash it.
-    fingerprint = xxhash.xxh3_64_hexdigest(f"{dataset._fingerprint} {record}".encode())
-    if dataset._indices is not None:
-        # `add_column` would do this itself, and write a file beside the data set's own.
-        dataset = dataset.flatten_indices(keep_in_memory=True)
-    return dataset.add_column("tags", column, new_fingerprint=fingerprint, feature=List(List(Value("string")))), record
+    return with_column(dataset, "tags", column, List(List(Value("string")))), record
 
 
 def tag_captions(captions: Sequence[str], tag_file: str | Path | None = None) -> tuple[list[list[str]], dict[str, Any]]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from dataset_scripts.text_files import read_text
+from dataset_scripts.tables.text_files import read_text
 
 Parse = list[tuple[str, str]]  # (token, tag); empty where the parser failed
 Lines = list[tuple[int, str]]

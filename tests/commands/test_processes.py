@@ -90,7 +90,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(python, sh
 
     # Each is a function, and the call of it in that attempt at which the process dies.
     moments = [
-        ("dataset_scripts.features_store.FeatureStore.append", 2),
+        ("dataset_scripts.cache.feature_store.FeatureStore.append", 2),
         ("trainers.cross_entropy.CaptionTrainer._batch_loss", 6),
         ("torch.save", 3),  # In the middle of a checkpoint of XE.
         ("shutil.rmtree", 5),  # While an old checkpoint is removed.

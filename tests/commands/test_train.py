@@ -5,9 +5,9 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
-from caption_cli.recipe import recipe_names
-from caption_cli.settings import resolve_settings
-from caption_cli.settings_parser import read_flags
+from captioner.runs.layers import resolve_settings
+from captioner.runs.recipe import recipe_names
+from captioner.runs.training_arguments import read_flags
 from dataset_scripts import keep_captions, load_captions
 from modeling_captioning import pipeline
 
@@ -262,16 +262,14 @@ def test_a_faulty_recipe_is_refused(train, tmp_path, text, message):
 
 
 def test_flags_win_over_the_recipe_and_reach_the_right_stage():
-    flags = read_flags(
-        ["--recipe", "gpc-coco", "--learning-rate", "0.1", "--per-device-train-batch-size", "3", "--bf16"]
-    )
-    settings = resolve_settings(flags)
+    flags = read_flags(["--learning-rate", "0.1", "--per-device-train-batch-size", "3", "--bf16"])
+    settings = resolve_settings({"recipe": "gpc-coco", **flags})
     assert (settings.xe["learning_rate"], settings.rl["learning_rate"], settings.image_size) == (0.1, 1e-5, 450)
     for stage in (settings.xe, settings.rl):
         assert stage["bf16"] and stage["per_device_train_batch_size"] == 3 and "batch_size" not in stage
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", [*recipe_names(), "lstm", "mlaic"])
 def test_every_recipe_runs(captioner, shapes_folder, tiny_backbone, tmp_path, name):
     flags = ["--recipe", name, "--backbone", tiny_backbone, "--image-size", 32, "--max-steps", 1, "--batch-size", 2]
     result = captioner(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dataset_scripts.annotations import read_annotations
+from dataset_scripts.readers.annotations import read_annotations
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ import pytest
 import xxhash
 
 from caption_cli.main import main
-from dataset_scripts import file_digests as digests_module
-from dataset_scripts import load_captions, names
+from dataset_scripts import load_captions
+from dataset_scripts.cache import file_digests as digests_module
+from dataset_scripts.cache.file_digests import file_digests
 from dataset_scripts.checking import check_data, require_usable
-from dataset_scripts.file_digests import file_digests
+from dataset_scripts.tables import names
 from modeling_captioning import media
 
 BAD = ["cut.png", "empty.jpg", "page.gif", "missing.jpg"]
@@ -52,21 +53,21 @@ def test_check_names_everything_at_once(untidy, capsys):
 
 
 @pytest.mark.parametrize(
-    ("caption", "language", "tokenizer"),
+    ("caption", "tokenizer"),
     [
-        ("a red square above a blue circle", "en", "ptb"),
-        ("Собака бежит по траве. Мужчина едет на велосипеде", "ru", "words"),
-        ("一只狗在草地上奔跑，两个孩子在玩耍", "zh", "characters"),
-        ("एक कुत्ता घास पर दौड़ रहा है", "hi", "words"),
-        ("501", None, "ptb"),
+        ("a red square above a blue circle", "ptb"),
+        ("Собака бежит по траве. Мужчина едет на велосипеде", "words"),
+        ("一只狗在草地上奔跑，两个孩子在玩耍", "characters"),
+        ("एक कुत्ता घास पर दौड़ रहा है", "words"),
+        ("501", "ptb"),
     ],
 )
-def test_language(write, pictures, capsys, caption, language, tokenizer):
+def test_the_script_picks_the_tokenizer(write, pictures, capsys, caption, tokenizer):
     pictures("a.png")
     table = write("t.json", [{"image": "a.png", "caption": "x", "mine": caption}])
     assert main(["check", "--data", str(table), "--caption_column", "mine", "--json"]) == 0
     detected = json.loads(capsys.readouterr().out)["detected"]
-    assert (detected["language"], detected["scoring_tokenizer"]) == (language, tokenizer)
+    assert (detected["language"], detected["scoring_tokenizer"]) == (None, tokenizer)
 
 
 def test_file_names_cannot_steer_the_terminal(write, capsys):
@@ -124,7 +125,7 @@ def test_processes_share_the_cache(tmp_path, write, python):
     for number in range(1200):
         write(f"files/{number}", str(number))
     code = (
-        "import glob, logging, multiprocessing, sys; from dataset_scripts.file_digests import file_digests;"
+        "import glob, logging, multiprocessing, sys; from dataset_scripts.cache.file_digests import file_digests;"
         "logging.basicConfig(stream=sys.stdout); paths = glob.glob(sys.argv[1] + '/*');"
         "print(len({tuple(result) for result in multiprocessing.Pool(3).map(file_digests, [paths] * 3)}))"
     )

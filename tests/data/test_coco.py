@@ -7,7 +7,7 @@ from datasets import IterableDataset
 from pycocotools.coco import COCO
 
 from dataset_scripts import CocoKarpathyBuilder, load_captions, load_coco_karpathy
-from dataset_scripts.annotations import read_annotations
+from dataset_scripts.readers.annotations import read_annotations
 
 
 def name(number, folder="val2014"):

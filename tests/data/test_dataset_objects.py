@@ -10,7 +10,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 from PIL import Image
 
 from dataset_scripts import load_captions
-from dataset_scripts.cache_location import cache_root
+from dataset_scripts.cache.location import cache_root
 from dataset_scripts.readers.hub import is_hub_id
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import dataset_scripts
 from dataset_scripts import load_captions
-from dataset_scripts.annotations import read_annotations
+from dataset_scripts.readers.annotations import read_annotations
 
 
 def files(source, **options):

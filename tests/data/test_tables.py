@@ -6,8 +6,8 @@ import openpyxl
 import pandas
 import pytest
 
-from dataset_scripts.annotations import read_annotations
-from dataset_scripts.tables import read_table
+from dataset_scripts.readers.annotations import read_annotations
+from dataset_scripts.tables.reading import read_table
 
 HEADER = ("image", "caption")
 ROWS = [
@@ -81,7 +81,7 @@ def test_headers_are_detected(write, captions_of, file, caption):
 
 def test_the_locale_changes_nothing(write, python):
     code = (
-        "import json, sys; from dataset_scripts.annotations import read_annotations;"
+        "import json, sys; from dataset_scripts.readers.annotations import read_annotations;"
         "print(json.dumps({item.id: item.captions for item in read_annotations(sys.argv[1]).splits['train']}));"
         "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
     )
@@ -159,7 +159,7 @@ def test_other_scripts(write, captions_of, encoding, caption):
 def test_a_guessed_encoding_is_announced_and_can_be_overruled(write, captions_of, caplog):
     path = write("t.csv", "image,caption\na.jpg,pies na łące\n".encode("cp1250"))
     read_annotations(path)
-    assert "read as Windows-1252" in caplog.text and "--encoding" in caplog.text
+    assert "was read as" in caplog.text and "--encoding" in caplog.text
     assert captions_of(path, encoding="cp1250") == {"train": {"a.jpg": ["pies na łące"]}}
     with pytest.raises(ValueError, match="--encoding polish is unknown"):
         read_annotations(path, encoding="polish")

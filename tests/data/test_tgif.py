@@ -13,8 +13,9 @@ from filelock import FileLock
 from PIL import Image
 
 from caption_cli.main import main
-from dataset_scripts import gif_fetching, load_tgif
-from dataset_scripts.gif_fetching import is_whole_gif
+from dataset_scripts import load_tgif
+from dataset_scripts.downloads import fetching
+from dataset_scripts.downloads.fetching import is_whole_gif
 
 
 def animation():
@@ -170,7 +171,7 @@ def test_it_stops_when_told_to_come_back_tomorrow(site, download):
 
 
 def test_an_endless_body_is_refused(site, download, monkeypatch):
-    monkeypatch.setattr(gif_fetching, "MAX_GIF_BYTES", 1000)
+    monkeypatch.setattr(fetching, "MAX_GIF_BYTES", 1000)
     site(huge=[(200, GIF * 1000)])
     assert download()[1]["gone"] == {"huge": "larger than the limit of 1,000 bytes"}
 

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from caption_cli import caption
 from caption_cli.main import main
+from captioner import captioning
 from modeling_captioning.media import read_frames
 
 COLOURS = {(255, 0, 0): "red", (0, 255, 0): "lime", (0, 0, 255): "blue"}
@@ -67,7 +67,7 @@ def photos(tmp_path, monkeypatch):
 @pytest.fixture
 def pipe(photos, monkeypatch):
     namer = ColourNamer()
-    monkeypatch.setattr(caption, "load_pipeline", lambda args: namer)
+    monkeypatch.setattr(captioning, "load_pipeline", lambda args: namer)
     return namer
 
 
@@ -242,15 +242,14 @@ def test_impossible_flags(flag, photos, run):
 
 
 def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):
-    checked = []
-    explain = SimpleNamespace(
-        check_explainable=checked.append,
-        draw_explanation=lambda pipe, frames, target, **options: frames[0].save(target),
+    assert "only an MLAIC model" in run("p", "--explain", "p/maps", status=2).err
+    pipe.model.explain = None
+    monkeypatch.setattr(
+        "captioner.predictions.explanations.draw_explanation",
+        lambda pipe, frames, target, **options: frames[0].save(target),
     )
-    monkeypatch.setitem(sys.modules, "caption_cli.explain", explain)
     paint("p/sub/2.png", "blue")
     run("p", "--explain", "p/maps")
-    assert checked == [pipe]
     drawn = sorted(Path("p/maps").glob("2-*.png"))
     assert {COLOURS[Image.open(file).getpixel((0, 0))] for file in drawn} == {"red", "blue"}
     assert "it exists" in run("p", "--explain", "p/maps", status=2).err

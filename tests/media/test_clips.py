@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from modeling_captioning import media
-from modeling_captioning.media import check_media, is_clip, read_frames
+from modeling_captioning.media import check_media, read_frames
 from modeling_captioning.media_clips import evenly_spaced
 
 COLOURS = {(0, 0, 0): "k", (255, 0, 0): "r", (0, 255, 0): "g", (0, 0, 255): "b", (255, 255, 255): "w"}
@@ -32,7 +32,7 @@ def test_sampling_equals_watching_the_clip(delays, count, start):
 
 def test_a_gif_of_one_frame_is_a_picture(gif):
     still = gif((1, 1), [{"rows": [[1]]}])
-    assert not is_clip(still)
+    assert len(read_frames(still, 2)) == 1
     assert spelt(read_frames(still, 4)) == ["r"]
 
 
@@ -42,7 +42,7 @@ def test_a_gif_of_one_frame_is_a_picture(gif):
 )
 def test_gif_frames_are_weighted_by_their_delays(delays, expected, gif):
     clip = gif((1, 1), [{"rows": [[colour]], "delay": delay} for colour, delay in enumerate(delays, 1)])
-    assert is_clip(clip)
+    assert len(read_frames(clip, 2)) == 2
     assert "".join(spelt(read_frames(clip, 6))) == expected
     assert "".join(spelt(read_frames(Image.open(io.BytesIO(clip)), 6))) == expected
 
@@ -119,7 +119,7 @@ def test_frames_in_any_container(numbered, numbers, tmp_path):
     tensor = torch.from_numpy(stack).permute(0, 3, 1, 2) / 255
     for source in (tmp_path, str(tmp_path), paths, arrays, list(map(Image.fromarray, arrays)), stack, tensor):
         check_media(source)
-        assert is_clip(source)
+        assert len(read_frames(source, 2)) == 2
         assert numbers(read_frames(source, 4)) == [1, 4, 7, 10]
     assert numbers(read_frames(arrays[5:6], 3)) == [5, 5, 5]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from modeling_captioning.media import MEDIA_SUFFIXES, MediaError, check_media, is_clip, read_frames
+from modeling_captioning.media import MEDIA_SUFFIXES, MediaError, check_media, read_frames
 
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "JPEG2000", "AVIF"]
 
@@ -38,7 +38,7 @@ def test_the_format_is_told_by_content(kind, quadrants, tmp_path):
     path = tmp_path / "café [1].MP4"
     path.write_bytes(saved(quadrants, kind))
     check_media(path)
-    assert not is_clip(path)
+    assert len(read_frames(path, 2)) == 1
     assert distance(path, quadrants) < 5
     assert any(Image.registered_extensions().get(suffix) == kind for suffix in MEDIA_SUFFIXES)
 
@@ -117,7 +117,7 @@ def test_damaged_exif_does_not_hide_the_photo(quadrants):
 @pytest.mark.parametrize("kind", ["TIFF", "MPO"])
 def test_further_pages_are_not_frames(kind, quadrants):
     pages = saved(quadrants, kind, save_all=True, append_images=[Image.new("RGB", quadrants.size)])
-    assert not is_clip(pages)
+    assert len(read_frames(pages, 2)) == 1
     assert distance(pages, quadrants) < 5
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from modeling_captioning import media_limits
-from modeling_captioning.media import MediaError, check_media, is_clip, read_frames
+from modeling_captioning.media import MediaError, check_media, read_frames
 
 GROUPS = {"g": "12", "bf": "2", "x264-params": "b-adapt=0:scenecut=0"}
 OPEN_GROUPS = {**GROUPS, "x264-params": "b-adapt=0:scenecut=0:open-gop=1"}
@@ -39,7 +39,7 @@ def test_the_right_frames_are_found(suffix, codec, options, write_video, numbere
     path = write_video(tmp_path / f"clip.{suffix}", numbered(105), codec, options=options)
     path = path.rename(tmp_path / "concat:clip%d.jpg")
     check_media(path)
-    assert is_clip(path)
+    assert len(read_frames(path, 2)) == 2
     for count in (1, 3, 5, 7, 21, 105, 210):
         assert numbers(read_frames(path, count)) == [int((span + 0.5) * 105 / count) for span in range(count)]
     assert numbers(read_frames(path.read_bytes(), 3)) == [17, 52, 87]

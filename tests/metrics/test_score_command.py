@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from caption_cli.main import main
-from caption_cli.predictions import read_predictions, write_predictions
 from caption_metrics import score
+from captioner.predictions.files import read_predictions, write_predictions
 
 METRICS = ["bleu", "rouge_l", "cider_d"]
 # Reports heavy imports, and any file opened for writing, as a read-only install would refuse it.

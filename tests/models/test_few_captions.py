@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModel, ViTConfig, ViTModel
 
-from dataset_scripts.features import cached_features
+from dataset_scripts.cache.features import cached_features
 from modeling_captioning.loading import load_model
 
 

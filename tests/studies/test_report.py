@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from caption_cli.reports.answers import answers
-from caption_cli.reports.findings import Findings
-from caption_cli.reports.statistics import estimate
-from caption_cli.studies.folder import StudyFolder
-from caption_cli.studies.grid import Cell
 from caption_metrics import score
+from captioner.reports.answers import answers
+from captioner.reports.findings import Findings
+from captioner.reports.statistics import estimate
+from captioner.studies.folder import StudyFolder
+from captioner.studies.grid import Cell
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from caption_cli.studies import experiment
-from caption_cli.studies.folder import Run, StudyFolder
-from caption_cli.studies.grid import Cell, lay_out
-from caption_cli.studies.schedule import work_through
+from captioner.studies import experiment
+from captioner.studies.folder import Run, StudyFolder
+from captioner.studies.grid import Cell, lay_out
+from captioner.studies.schedule import work_through
 
 ONE = ["--captions", 1, "--seeds", 1, "--trials", 1, "--noise-batches", 0]
 
@@ -27,7 +27,7 @@ def trained(monkeypatch):
     class Names(list):
         pass
 
-    names, real = Names(), experiment.train
+    names, real = Names(), experiment.run_training
     names.fails = {}
 
     def train(data, options, output, *args):
@@ -36,7 +36,7 @@ def trained(monkeypatch):
             raise error
         return real(data, options, output, *args)
 
-    monkeypatch.setattr(experiment, "train", train)
+    monkeypatch.setattr(experiment, "run_training", train)
     return names
 
 

@@ -9,7 +9,7 @@ import torch
 from caption_metrics.rewards import prepare_reward
 from dataset_scripts.selection import with_column
 from trainers import GPCTrainingArguments, LeaveOneOut, NoBaseline, SCSTTrainingArguments
-from trainers.adapter import Rollouts
+from trainers.adapters.base import Rollouts
 from trainers.adapting import adapter_for
 from trainers.baselines import Rewards
 from trainers.variance import measure_variance

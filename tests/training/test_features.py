@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from dataset_scripts.features import cached_features
-from dataset_scripts.features_store import FeatureStore
+from dataset_scripts.cache.feature_store import FeatureStore
+from dataset_scripts.cache.features import cached_features
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from caption_metrics import score
 from dataset_scripts.selection import with_column
 from trainers import Baseline, GPCTrainingArguments
-from trainers.adapter import Rollouts
+from trainers.adapters.base import Rollouts
 from trainers.baselines import Rewards
 
 

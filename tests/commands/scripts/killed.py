@@ -7,7 +7,7 @@ import pkgutil
 import signal
 import sys
 
-import caption_cli.run  # noqa: F401 (imported once for all the attempts)
+import captioner.runs.run  # noqa: F401 (imported once for all the attempts)
 from caption_cli.main import main
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dataset_scripts import load_captions
-from dataset_scripts.features import weights_digest
+from dataset_scripts.cache.features import weights_digest
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
 
 data, folder, report = load_captions(sys.argv[1]), Path(sys.argv[2]), {}

@@ -1,0 +1,40 @@
+"""Makes flags from options. They pass their text on unread, so a command and its Python call check it alike."""
+
+import argparse
+from typing import Any, Literal, get_args, get_origin
+
+from caption_common.options import flag, help_of, kind_of, options_of
+from dataset_scripts.readers.items import ReadOptions
+
+
+def add_flags(parser: argparse.ArgumentParser, *classes: type, hidden: tuple[str, ...] = ()) -> None:
+    groups: dict[str | None, Any] = {None: parser}
+    for name, entry in options_of(*classes).items():
+        (kind, takes_several), title = kind_of(entry), entry.metadata.get("group")
+        details = {"metavar": entry.metadata["metavar"], "action": entry.metadata.get("action")}
+        if kind is bool:
+            negatable = entry.default is None or entry.metadata.get("negatable")
+            details = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
+        elif get_origin(kind) is Literal:
+            details["metavar"] = "{" + ",".join(get_args(kind)) + "}"
+        if takes_several and not details["action"]:
+            details["nargs"] = "+"
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        description = argparse.SUPPRESS if name in hidden else help_of(entry)
+        groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=description, **details)
+
+
+def add_data_flags(parser: argparse.ArgumentParser, name: str = "--data", required: bool = True) -> None:
+    parser.add_argument(name, required=required, metavar="SOURCE", help="a folder, an annotation file or a Hub id")
+    add_flags(parser, ReadOptions)
+
+
+def keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given. Those that the command's own parser did not know are training arguments."""
+    given = {name: value for name, value in vars(args).items() if name not in ("run", "trainer_flags")}
+    if "trainer_flags" not in args:
+        return given
+    from captioner.runs.training_arguments import read_flags
+
+    return read_flags(args.trainer_flags) | given

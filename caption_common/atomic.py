@@ -1,0 +1,87 @@
+"""Writes files and folders so that a crash at any moment leaves the old content or the new."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+_CONFIG_NAMES = ("config.json", "adapter_config.json")
+
+
+@contextmanager
+def new_file(target: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a path to write, which then becomes `target` in one step. What is `durable` also outlives a power cut."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        if durable:
+            _flush([partial])
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then becomes `target` in one step."""
+    with _staging(target.with_name(f".{target.name}.partial"), target) as staging:
+        yield staging
+        _flush(staging.iterdir())
+        remove_folder(target)
+        staging.rename(target)
+
+
+@contextmanager
+def model_files(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill with a model, whose files then move into `target`, beside whatever else is there.
+
+    Nothing loads a folder without its config, so that file leaves first and arrives last.
+    """
+    with _staging(target / ".model.partial", target) as staging:
+        yield staging
+        _flush(staging.iterdir())
+        for name in _CONFIG_NAMES:
+            (target / name).unlink(missing_ok=True)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name in _CONFIG_NAMES):
+            if file.is_dir():
+                remove_folder(target / file.name)
+            file.replace(target / file.name)
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _CONFIG_NAMES)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renames first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.deleted")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+@contextmanager
+def _staging(staging: Path, target: Path) -> Iterator[Path]:
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError.
+        raise OSError(
+            f"Cannot write {target}: {error}. If the disk is full, free some space and run the same command again. "
+            "The last checkpoint is intact."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _flush(paths: Iterable[Path]) -> None:
+    for file in filter(Path.is_file, paths):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())

@@ -1,0 +1,105 @@
+"""An option is one field of a dataclass. Its flag, help, keyword, recipe key and type check all come from that."""
+
+import difflib
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import Field, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import yaml
+
+
+def option(default: Any, description: str, metavar: str | None = None, **details: Any) -> Any:
+    """`details`: its `group` in the help, its `least` value, a function to `read` it, or argparse's `action`."""
+    return field(default=default, metadata={"help": description, "metavar": metavar, **details})
+
+
+def options_of(*classes: type) -> dict[str, Field]:
+    return {entry.name: entry for cls in classes for entry in fields(cls) if "help" in entry.metadata}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def help_of(entry: Field) -> str:
+    default = " ".join(map(str, entry.default)) if isinstance(entry.default, tuple) else entry.default
+    has_default = default not in (None, "") and default is not False
+    return f"{entry.metadata['help']} (default: {default})" if has_default else entry.metadata["help"]
+
+
+def kind_of(entry: Field) -> tuple[Any, bool]:
+    """The type of one value, and whether the option takes several."""
+    kinds = get_args(entry.type) if get_origin(entry.type) in (Union, UnionType) else [entry.type]
+    kind = next(kind for kind in kinds if kind is not NoneType)
+    return (get_args(kind)[0], True) if get_origin(kind) is tuple else (kind, False)
+
+
+def take(keywords: dict[str, Any], *classes: type) -> dict[str, Any]:
+    """Takes the options of these classes out of `keywords`, and checks them. None counts as not given."""
+    given = {name: (entry, keywords.pop(name)) for name, entry in options_of(*classes).items() if name in keywords}
+    return {name: _checked(entry, value) for name, (entry, value) in given.items() if value is not None}
+
+
+def take_all(keywords: dict[str, Any], *classes: type) -> list[dict[str, Any]]:
+    """The options of each class. No keyword may be left over."""
+    taken = [take(keywords, cls) for cls in classes]
+    if keywords:
+        raise ValueError(no_such_setting(min(keywords), options_of(*classes)))
+    return taken
+
+
+def no_such_setting(name: str, known: Iterable[str]) -> str:
+    similar = difflib.get_close_matches(name, list(known), 1)
+    return f"There is no setting {flag(name)}." + (f" Did you mean {flag(similar[0])}?" if similar else "")
+
+
+def _checked(entry: Field, value: Any) -> Any:
+    kind, takes_several = kind_of(entry)
+    values = value if takes_several and isinstance(value, list | tuple | range) else [value]
+    read = entry.metadata.get("read") or (lambda one: read_value(one, kind, entry.metadata.get("least")))
+    try:
+        return tuple(map(read, values)) if takes_several else read(value)
+    except ValueError as error:
+        raise ValueError(f"{flag(entry.name)} is {value!r:.200}, which is not {error}.") from None
+
+
+def read_value(value: Any, kind: Any, least: float | None = None) -> Any:
+    """Takes a value as Python, YAML or a command line gives it. The error says what was expected."""
+    if kind in (int, float):
+        return _number(value, kind, least)
+    if get_origin(kind) is dict:
+        return _mapping(value)
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise ValueError(f"one of {', '.join(get_args(kind))}")
+    if kind is bool and not isinstance(value, bool):
+        raise ValueError("true or false")
+    if kind not in (str, Path):
+        return value
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+        raise ValueError("text or a path")
+    return kind(os.fspath(value) if isinstance(value, os.PathLike) else str(value))
+
+
+def _number(value: Any, kind: type, least: float | None) -> Any:
+    try:
+        number = kind(str(value))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (least is not None and number < least):
+        name = "a whole number" if kind is int else "a number"
+        raise ValueError(name if least is None else f"{name} of {least} or more")
+    return number
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    try:
+        value = yaml.safe_load(value) if isinstance(value, str) else value
+    except yaml.YAMLError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("a set of settings, such as '{name: value}'")
+    return {str(name): setting for name, setting in value.items()}

@@ -1,0 +1,137 @@
+"""`captioner.caption`"""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from caption_common.messages import printable, quiet_transformers
+from caption_common.options import option, take_all
+from captioner.calls import PartlyFailedError, takes
+from captioner.predictions.pipelines import ModelOptions, load_pipeline
+from captioner.predictions.table_text import json_line
+
+logger = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class CaptionOptions(ModelOptions):
+    frames: bool = option(False, "read each folder as the frames of one clip")
+    no_subfolders: bool = option(False, "take only the files directly in a folder")
+    num_captions: int | None = option(None, "give the N best captions, with their scores", "N", least=1)
+    json: bool = option(False, "print a JSON object for each file")
+    output: Path | None = option(None, "write a .jsonl or .csv file", "FILE")
+    sidecar: bool = option(False, "write a .txt beside each file")
+    explain: Path | None = option(None, "draw where the model looked for each word", "DIR")
+    resume: bool = option(False, "keep what is written, and caption the rest")
+    overwrite: bool = option(False, "replace what is written")
+
+    def __post_init__(self) -> None:
+        if self.num_captions and self.num_beams and self.num_captions > self.num_beams:
+            raise ValueError(f"--num-captions is {self.num_captions}, over --num-beams; raise that or leave it out")
+        if self.resume and not (self.output or self.sidecar or self.explain):
+            raise ValueError("--resume has nothing to continue; add --output or --sidecar")
+        if self.resume and self.overwrite:
+            raise ValueError("--resume keeps what --overwrite replaces; give one of them")
+
+
+class Captions(list[Record]):
+    """A list that prints as the command does."""
+
+    as_json = False
+
+    def __repr__(self) -> str:
+        return "\n".join(lines_of(record, self.as_json) for record in self)
+
+
+def lines_of(record: Record, as_json: bool) -> str:
+    if as_json:
+        return json_line(record, ascii_only=(sys.stdout.encoding or "").lower() != "utf-8")
+    rows = [
+        [record["file"], entry["caption"], *([f"{entry['score']:.4f}"] if "score" in entry else [])]
+        for entry in record.get("candidates", [record])
+    ]
+    return "\n".join("\t".join(map(printable, row)) for row in rows)
+
+
+@takes(CaptionOptions)
+def caption(paths: Any, *, on_caption: Callable[[Record], None] | None = None, **keywords: Any) -> Captions:
+    """Returns a `file` and a `caption` for each input, and gives each to `on_caption` as soon as it is known.
+
+    `paths` is a file, folder, URL or PIL image, a list of them, or a `Dataset`. A file that cannot be read does not
+    stop the others: a `ValueError` follows at the end, whose `result` holds their captions.
+    """
+    from captioner.predictions.inputs import find_inputs, paths_in
+    from captioner.predictions.outputs import Outputs
+
+    args, captions, failures = CaptionOptions(**take_all(keywords, CaptionOptions)[0]), Captions(), []
+    captions.as_json = args.json
+
+    def fail(message: str) -> None:
+        failures.append(message)
+        with tqdm.external_write_mode(sys.stderr):
+            logger.warning("%s", printable(message))
+
+    inputs = find_inputs(paths_in(paths), fail, args.frames, recursive=not args.no_subfolders, leave_out=args.explain)
+    outputs = Outputs(args, inputs)
+    pending = [file for file in inputs if not outputs.has(file)]
+    if len(pending) < len(inputs):
+        logger.info("Resuming: %d of %d files are done.", len(inputs) - len(pending), len(inputs))
+    for record, draw in _captioned(args, pending, fail) if pending else []:
+        captions.append(record)
+        if on_caption:
+            on_caption(record)
+        try:
+            outputs.write(record, draw)
+        except ValueError as error:
+            fail(f"{record['file']}: {error}")
+    if failures:
+        raise PartlyFailedError(
+            f"{len(failures)} of the inputs failed, as listed above; mend them and run again", captions
+        )
+    return captions
+
+
+def _captioned(args: CaptionOptions, files: list[str], fail: Callable[[str], None]) -> Iterator[tuple[Record, Any]]:
+    """Each file's record, and a function that draws its explanation."""
+    from captioner.predictions.explanations import draw_explanation
+
+    with quiet_transformers():
+        options, pipe = args.decoding(), load_pipeline(args)
+    if args.explain and not hasattr(pipe.model, "explain"):
+        raise ValueError("--explain draws attention, which only an MLAIC model has. Train one with --model mlaic.")
+    best = {"num_return_sequences": args.num_captions, "return_scores": True} if args.num_captions else {}
+    if args.num_captions and not (args.num_beams or args.do_sample):
+        options["num_beams"] = max(args.num_captions, pipe.model.generation_config.num_beams or 1)
+    interval = 0.1 if sys.stderr.isatty() else 30
+    readable = _read(pipe, tqdm(files, unit="file", mininterval=interval, disable=len(files) == 1), fail)
+    while batch := dict(islice(readable, args.batch_size)):
+        results = pipe(list(batch.values()), batch_size=args.batch_size, **options, **best)
+        for (file, frames), candidates in zip(batch.items(), results, strict=True):
+            yield _record(file, candidates, scored=bool(best)), partial(draw_explanation, pipe, frames, **options)
+
+
+def _read(pipe: Any, files: Iterable[str], fail: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    from modeling_captioning.media import MediaError
+
+    for file in files:
+        try:
+            yield file, pipe.preprocess(file)
+        except MediaError as error:
+            fail(f"{file}: {error.reason}")
+
+
+def _record(file: str, candidates: list[dict[str, Any]], scored: bool) -> Record:
+    if not scored:
+        return {"file": file, "caption": candidates[0]["generated_text"]}
+    ranked = [{"caption": entry["generated_text"], "score": round(float(entry["score"]), 4)} for entry in candidates]
+    ranked.sort(key=lambda entry: -entry["score"])  # Samples come in no order.
+    return {"file": file, **ranked[0], "candidates": ranked}

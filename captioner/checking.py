@@ -1,0 +1,104 @@
+"""`captioner.check`"""
+
+import logging
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from caption_common.messages import printable
+from caption_common.options import option, take_all
+from caption_metrics.tokenizers import split_captions, suggest_tokenizer
+from captioner.calls import Result, takes
+from dataset_scripts.checking import check_data, describe_copies
+from dataset_scripts.readers.annotations import read_source
+from dataset_scripts.readers.items import Annotations, ReadOptions
+from dataset_scripts.tables.names import some
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class CheckOptions:
+    json: bool = option(False, "print one JSON object")
+
+
+@takes(ReadOptions, CheckOptions)
+def check(data: Any, **keywords: Any) -> Result:
+    """Says what was detected in a data set, and lists as `problems` the files that would stop it from training."""
+    from dataset_scripts.loading import to_datasets
+
+    read_options, own = take_all(keywords, ReadOptions, CheckOptions)
+    annotations = read_source(data, ReadOptions(**read_options), for_training=True)
+    result: dict[str, Any] = {
+        "splits": {
+            split: {"items": len(items), "captions": sum(len(item.captions) for item in items)}
+            for split, items in annotations.splits.items()
+        },
+        **asdict(check_data(to_datasets(annotations))),
+        "detected": _detected(annotations),
+    }
+    if problems := result["problems"]:
+        logger.warning(
+            "%s of the media files cannot be used, such as %s. Repair them, name their folder with --media, "
+            "or train with --skip-unusable.",
+            *(f"{len(problems):,}", some([problems[0]["file"]])),
+        )
+    return Result(result, "\n".join(map(printable, _report(result))), CheckOptions(**own).json)
+
+
+def _detected(annotations: Annotations) -> dict[str, Any]:
+    items = [item for its_items in annotations.splits.values() for item in its_items]
+    captions = [caption for item in items for caption in item.captions]
+    tokenizer = suggest_tokenizer(captions)
+    words = split_captions(captions, "characters" if tokenizer == "characters" else "words")
+    return {
+        "format": annotations.format,
+        "sources": annotations.sources,
+        "columns": annotations.columns,
+        "captions_per_item": _spread([len(item.captions) for item in items]),
+        "caption_length": _spread(list(map(len, words))),
+        "length_unit": "characters" if tokenizer == "characters" else "words",
+        "language": None,  # Programs may read this key.
+        "scoring_tokenizer": tokenizer,
+        "object_classes": len(annotations.object_names),
+        "items_with_objects": sum(item.objects is not None for item in items),
+    }
+
+
+def _spread(values: list[int]) -> dict[str, float] | None:
+    return {"min": min(values), "median": statistics.median(values), "max": max(values)} if values else None
+
+
+def _report(result: dict[str, Any]) -> list[str]:
+    found = result["detected"]
+    facts = {
+        "Format": found["format"],
+        "Read from": some(found["sources"]),
+        "Columns": "; ".join(f"{role}: {', '.join(names)}" for role, names in found["columns"].items()),
+        "Captions per item": _range(found["captions_per_item"]),
+        f"{found['length_unit'].capitalize()} per caption": _range(found["caption_length"]),
+        "Scoring tokenizer": found["scoring_tokenizer"],
+        "Objects": found["object_classes"]
+        and f"{found['object_classes']:,} classes; {found['items_with_objects']:,} items labelled",
+    }
+    lines = [f"{name:<23} {fact}" for name, fact in facts.items() if fact]
+    lines += ["", f"{'Split':<12}{'Items':>10}{'Captions':>12}"]
+    lines += [f"{name:<12}{count['items']:>10,}{count['captions']:>12,}" for name, count in result["splits"].items()]
+    lists = {
+        "Items without captions": [
+            f"{split}: {len(names):,} ({some(names, 10)})" for split, names in result["without_captions"].items()
+        ],
+        "In two splits": [describe_copies(copies) for copies in result["in_two_splits"]],
+        "Unusable files": [f"{problem['file']}: {problem['reason']}" for problem in result["problems"]],
+    }
+    for title, entries in lists.items():
+        if entries:
+            lines += ["", f"{title}:", *(f"  {entry}" for entry in entries)]
+    return lines if result["problems"] else [*lines, "", "Every file is usable."]
+
+
+def _range(spread: dict[str, float] | None) -> str:
+    if spread is None:
+        return ""
+    low, median, high = spread.values()
+    return f"{low}" if low == high else f"{low} to {high}, median {median:g}"

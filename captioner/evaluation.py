@@ -1,0 +1,90 @@
+"""`captioner.evaluate`"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from caption_common.messages import quiet_transformers
+from caption_common.options import option, take_all
+from captioner.calls import Result, takes
+from captioner.predictions.files import check_output_file, check_predictions_path, write_predictions
+from captioner.predictions.pipelines import ModelOptions, load_pipeline
+from captioner.predictions.scores import ScoringOptions, scored
+from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.tables.names import split_named
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class EvaluateOptions(ScoringOptions, ModelOptions):
+    split: str | None = option(None, "test, validation or train (default: test, or else validation)", "NAME")
+    max_inputs: int | None = option(None, "score N inputs, always the same ones", "N", least=1)
+    skip_unusable: bool = option(False, "leave out files that cannot be read")
+    write_predictions: Path | None = option(None, "write .json for the COCO server, or .jsonl", "FILE")
+    tag_file: str | None = option(None, "a parser's supertags, for MLAIC's tag accuracy", "FILE")
+
+
+@takes(ReadOptions, EvaluateOptions)
+def evaluate(data: Any, **keywords: Any) -> Result | None:
+    """Captions a split of `data` with a `model`, and returns the scores, ×100.
+
+    Returns None if there are no captions to score against, and under a launcher in all processes but the first.
+    """
+    read_options, own = take_all(keywords, ReadOptions, EvaluateOptions)
+    args = EvaluateOptions(**own)
+    if args.write_predictions:
+        check_output_file(args.write_predictions, args.overwrite)
+        check_predictions_path(args.write_predictions)
+    with quiet_transformers():
+        return _evaluate(load_pipeline(args), data, read_options, args)
+
+
+def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions) -> Result | None:
+    from accelerate import PartialState
+
+    from captioner.runs.data import SUBSET_SEED
+    from captioner.runs.scored_split import choose_split
+    from dataset_scripts import load_captions
+    from dataset_scripts.checking import require_usable
+    from dataset_scripts.selection import keep_inputs
+    from dataset_scripts.supertags import add_supertags
+    from trainers.adapters.rows import with_captions
+    from trainers.adapting import adapter_for
+    from trainers.validation import validate, validation_loader
+
+    adapter = adapter_for(pipe.model)
+    decoding = adapter.set_decoding(args.decoding())
+    unneeded = {} if getattr(pipe.model.config, "object_names", None) else {"instances": ["none"]}
+    # `load_captions` would take a lone split for training data.
+    own_split = split_named(str(source.split)) if hasattr(source, "column_names") and hasattr(source, "split") else None
+    data = load_captions({own_split: source} if own_split else source, **unneeded | read_options)
+    training_run = adapter.record().get("run", {})
+    split, rows, training = choose_split(
+        data, source, args.model or "the model", args.split, training_run, bool(args.write_predictions)
+    )
+    rows = keep_inputs(rows, args.max_inputs, SUBSET_SEED)
+    usable, skipped = require_usable(type(data)({split: rows}), args.skip_unusable)
+    rows, scorable = usable[split], any(usable[split]["captions"][:])
+    if scorable:
+        rows = with_captions(rows, split)
+    elif not args.write_predictions:
+        raise ValueError(f"The {split} split has no captions to score against. Add --write-predictions FILE.")
+    # A parser spells its tags differently from the bundled tagger, so a model is measured against its own source.
+    from_parser = training_run.get("settings", {}).get("tag_file")
+    if scorable and getattr(pipe.model.config, "tag_names", None) and (args.tag_file or not from_parser):
+        rows, _ = add_supertags(rows, args.tag_file)
+
+    found = validate(adapter, validation_loader(adapter.encode(rows), args.batch_size, 0, adapter.has_extra_tasks))
+    if not PartialState().is_main_process:
+        return None
+    ids = rows["id"][:]
+    if args.write_predictions:
+        write_predictions(args.write_predictions, ids, found.captions)
+        logger.info("Wrote %d predictions to %s.", len(ids), args.write_predictions)
+    if not scorable:
+        return None
+    tasks = {name: round(value, 2) for name, value in found.metrics.items() if name != "loss"}
+    extra = {"split": split, "skipped": skipped[split], "decoding": decoding, **tasks}
+    return scored(args, ids, found.captions, rows["captions"][:], training_captions=training, extra=extra)

@@ -1,0 +1,1 @@
+"""Makes captions for files, writes and reads them, and scores them."""

@@ -1,0 +1,63 @@
+"""Expands the paths given to `captioner caption` into the inputs to caption."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from dataset_scripts.readers.columns import files_in
+from dataset_scripts.tables.arrow import read_dataset, stored_picture
+from modeling_captioning.media import MEDIA_SUFFIXES
+from modeling_captioning.media_clips import natural_order
+from modeling_captioning.media_streams import is_url
+
+
+def paths_in(given: Any) -> list[str]:
+    """Pictures that are in memory, or embedded in a data set, get a file in the cache."""
+    if isinstance(given, Mapping):
+        return [path for split in given.values() for path in paths_in(split)]
+    if hasattr(given, "column_names"):
+        return files_in(read_dataset(given, "the data set"))
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if strays := [one for one in listed if not isinstance(one, str | os.PathLike | Image.Image)]:
+        raise ValueError(f"Cannot caption this {type(strays[0]).__name__}. Give paths, or use captioner.pipeline().")
+    return [stored_picture(one) if isinstance(one, Image.Image) else os.fspath(one) for one in listed]
+
+
+def find_inputs(
+    paths: Sequence[str], report: Callable[[str], None], frames: bool, recursive: bool, leave_out: Path | None
+) -> list[str]:
+    """Each input once, spelt as it was given. Anything but a folder is kept, for the reader to judge."""
+    inputs: dict[str, str] = {}
+    for path in paths:
+        if frames or not path or is_url(path) or not os.path.isdir(path):  # noqa: PTH112 (raises for no name)
+            found = [path]
+        else:
+            found = list(_walk(Path(path), report, recursive, leave_out and leave_out.resolve()))
+            if not found:
+                report(f"{path}: the folder holds no pictures or clips; check the path and the files' suffixes")
+        for file in found:
+            inputs.setdefault(identity(file), file)
+    return list(inputs.values())
+
+
+def identity(file: str) -> str:
+    """The same for every spelling of a path. A link to a file is an input of its own."""
+    if is_url(file):
+        return file
+    path = Path(file)
+    return os.path.realpath(path) if path.name in ("", "..") else str(Path(os.path.realpath(path.parent), path.name))
+
+
+def _walk(folder: Path, report: Callable[[str], None], recursive: bool, leave_out: Path | None) -> Iterator[str]:
+    def unreadable(error: OSError) -> None:
+        report(f"{error.filename}: the folder cannot be listed ({error.strerror}); check its permissions")
+
+    def visible(names: list[str]) -> list[str]:
+        return sorted((name for name in names if not name.startswith(".")), key=natural_order)
+
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
+        folders[:] = [name for name in visible(folders) if recursive and Path(parent, name).resolve() != leave_out]
+        yield from (str(Path(parent, name)) for name in visible(files) if Path(name).suffix.lower() in MEDIA_SUFFIXES)

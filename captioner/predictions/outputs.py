@@ -1,0 +1,82 @@
+"""Everywhere that a caption is written: a table, a file beside its input, an explanation in a folder."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from caption_common.atomic import new_file
+from captioner.predictions.inputs import identity
+from captioner.predictions.tables import open_table
+from modeling_captioning.media_streams import is_url
+
+
+class Outputs:
+    """Making this refuses, before any work, to overwrite unasked."""
+
+    def __init__(self, args: Any, inputs: list[str]) -> None:
+        policy = {"resume": args.resume, "overwrite": args.overwrite}
+        self._table = args.output and open_table(args.output, args.num_captions, **policy)
+        self._sidecars = args.sidecar and FilePerInput(sidecar_path, inputs, **policy)
+        self._explanations = args.explain and FilePerInput(partial(explanation_path, args.explain), inputs, **policy)
+
+    def has(self, file: str) -> bool:
+        kept = [output for output in (self._table, self._sidecars, self._explanations) if output]
+        return bool(kept) and all(output.has(file) for output in kept)
+
+    def write(self, record: dict[str, Any], draw: Callable[[Path], object]) -> None:
+        file = record["file"]
+        if self._table and not self._table.has(file):
+            self._table.write(record)
+        if self._sidecars and not self._sidecars.has(file):
+            text = "".join(" ".join(one["caption"].splitlines()) + "\n" for one in record.get("candidates", [record]))
+            self._sidecars.write(file, lambda path: path.write_text(text, encoding="utf-8"))
+        if self._explanations and not self._explanations.has(file):
+            self._explanations.write(file, draw)
+
+
+class FilePerInput:
+    def __init__(self, target: Callable[[str], Path], inputs: Sequence[str], *, resume: bool, overwrite: bool) -> None:
+        self._target, self._resume, self._overwrite = target, resume, overwrite
+        owners = dict.fromkeys(map(identity, inputs), "an input")
+        existing = []
+        for file in inputs:
+            path = target(file)
+            if (owner := owners.setdefault(identity(str(path)), f"the output for {file}")) != f"the output for {file}":
+                raise ValueError(f"{file}: its output, {path}, is also {owner}; rename one of them")
+            if not (resume or overwrite) and os.path.lexists(path):
+                existing.append(path)
+        if existing:
+            others = f", as do {len(existing) - 1} more" if len(existing) > 1 else ""
+            raise ValueError(f"{existing[0]}: it exists{others}; add --resume to keep it, or --overwrite to replace it")
+
+    def has(self, file: str) -> bool:
+        return self._resume and os.path.lexists(self._target(file))
+
+    def write(self, file: str, fill: Callable[[Path], object]) -> None:
+        """The target appears whole or not at all, so that resuming can trust it."""
+        target = self._target(file)
+        try:
+            with new_file(target) as unfinished:
+                fill(unfinished)
+                if os.path.lexists(target) and not self._overwrite:
+                    raise ValueError(f"{target} appeared during the run and was kept; --overwrite replaces it")
+        except OSError as error:
+            raise OSError(f"{target}: it cannot be written ({error.strerror or error}); check its folder") from error
+
+
+def sidecar_path(file: str) -> Path:
+    if is_url(file):
+        raise ValueError(f"{file}: no file can be written beside a URL; use --output instead of --sidecar")
+    path = Path(file) if Path(file).name not in ("", "..") else Path(identity(file))
+    return path.parent / f"{path.name if path.is_dir() else path.stem}.txt"
+
+
+def explanation_path(folder: Path, file: str) -> Path:
+    """The digest keeps files of one name apart, and gives the same name in every run."""
+    whole = identity(file)
+    stem = re.sub(r"[^\w-]+", "_", Path(whole).stem)[:40]
+    return folder / f"{stem}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}.png"

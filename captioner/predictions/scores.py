@@ -1,0 +1,127 @@
+"""The options and the result that `score` and `evaluate` share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from caption_common.options import option
+from caption_metrics import DocumentFrequencies, score
+from caption_metrics.diagnostics import diagnose
+from caption_metrics.meteor_process import require_meteor
+from caption_metrics.metrics import METRICS, parse_metrics
+from caption_metrics.scoring import choose_tokenizer
+from caption_metrics.significance import check_resampling
+from caption_metrics.tokenizers import TOKENIZERS
+from captioner.calls import Result
+from captioner.predictions.files import check_output_file, write_json_lines
+
+_LABELS = {f"bleu_{n}": f"BLEU-{n}" for n in (1, 2, 3, 4)} | {
+    "rouge_l": "ROUGE-L",
+    "cider_d": "CIDEr-D",
+    "meteor": "METEOR",
+}
+_DIAGNOSTICS = {
+    "mean_length": "{:.1f} tokens long",
+    "distinct": "{:.1f}% distinct",
+    "dangling": "{:.1f}% with a dangling ending",
+    "copied": "{:.1f}% copied from training",
+}
+
+
+_option = partial(option, group="scoring")
+
+
+@dataclass(kw_only=True)
+class ScoringOptions:
+    metrics: tuple[str, ...] | None = _option(None, f"of {', '.join(METRICS)} (default: all that can run here)", "NAME")
+    json: bool = _option(False, "print one JSON object")
+    scoring_tokenizer: str = _option("auto", f"of {', '.join(TOKENIZERS)}; auto goes by the script", "NAME")
+    document_frequencies: Path | None = _option(None, "a stored table for CIDEr-D", "FILE")
+    intervals: bool = _option(False, "add bootstrap confidence intervals")
+    confidence: float = _option(0.95, "of the intervals", "SHARE")
+    resamples: int = _option(1000, "for intervals and tests", "N")
+    resample_seed: int = _option(0, "for intervals and tests", "N")
+    per_item: Path | None = _option(None, "write each item's caption and scores as JSON Lines", "FILE")
+    overwrite: bool = _option(False, "replace output files that exist")
+
+    def __post_init__(self) -> None:
+        """Refuses now what would otherwise fail after all the captioning."""
+        if self.metrics and "meteor" in parse_metrics(self.metrics):
+            require_meteor()
+        check_resampling(self.confidence, self.resamples, self.resample_seed)
+        self.frequencies = DocumentFrequencies.load(self.document_frequencies) if self.document_frequencies else None
+        if self.frequencies or self.scoring_tokenizer != "auto":
+            choose_tokenizer(self.scoring_tokenizer, [], self.frequencies)
+        if self.per_item:
+            check_output_file(self.per_item, self.overwrite)
+
+
+def scored(
+    args: ScoringOptions,
+    ids: Sequence[str],
+    predictions: Sequence[str],
+    references: Sequence[Sequence[str]],
+    *,
+    training_captions: Sequence[str] | None = None,
+    baseline: Sequence[str] | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> Result:
+    """Scores, and writes the per-item file if asked. `extra` holds facts to stand beside the scores."""
+    tokenizer, frequencies = args.scoring_tokenizer, args.frequencies
+    if tokenizer == "auto":
+        tokenizer = choose_tokenizer(tokenizer, [text for group in references for text in group], frequencies)
+    result = score(
+        predictions,
+        references,
+        args.metrics,
+        tokenizer=tokenizer,
+        document_frequencies=frequencies,
+        per_item=args.per_item is not None,
+        intervals=args.intervals,
+        baseline=baseline,
+        confidence=args.confidence,
+        resamples=args.resamples,
+        seed=args.resample_seed,
+    )
+    if args.per_item:
+        columns = {"id": ids, "caption": predictions, **result.pop("per_item")}
+        rows = zip(*columns.values(), strict=True)
+        write_json_lines(args.per_item, (dict(zip(columns, row, strict=True)) for row in rows))
+    result["diagnostics"] = diagnose(predictions, training_captions, tokenizer)
+    extra = dict(extra or {})
+    return Result(result | extra, _as_text(result, extra, args.confidence), args.json)
+
+
+def _as_text(result: Mapping[str, Any], extra: Mapping[str, Any], confidence: float) -> str:
+    interval = f"{100 * confidence:g}% interval"
+    header = ["", "score"]
+    if "intervals" in result:
+        header += [interval]
+    if "comparison" in result:
+        header += ["baseline", "difference", interval, "p"]
+    table = [header] if len(header) > 2 else []
+    table += [[label, *_cells(result, name)] for name, label in _LABELS.items() if name in result]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+
+    captions = ", ".join(_DIAGNOSTICS[name].format(value) for name, value in result["diagnostics"].items())
+    facts = {"items": result["count"], **extra, "captions": captions, "signature": result["signature"]}
+    return "\n".join([*lines, "", *(f"{name.replace('_', ' ')}: {_in_words(fact)}" for name, fact in facts.items())])
+
+
+def _cells(result: Mapping[str, Any], name: str) -> list[str]:
+    cells = [f"{result[name]:.1f}"]
+    if "intervals" in result:
+        cells += ["{:.1f} to {:.1f}".format(*result["intervals"][name])]
+    if "comparison" in result:
+        row = "{baseline:.1f}|{difference:+.1f}|{interval[0]:+.1f} to {interval[1]:+.1f}|{p_value:.2g}"
+        cells += row.format(**result["comparison"][name]).split("|")
+    return cells
+
+
+def _in_words(fact: object) -> str:
+    if isinstance(fact, Mapping):
+        return ", ".join(f"{name}={value}" for name, value in fact.items())
+    return str(fact)

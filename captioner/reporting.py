@@ -1,0 +1,46 @@
+"""`captioner.report`"""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from caption_common.messages import quiet_transformers
+from caption_common.options import option, take_all
+from captioner.calls import takes
+from captioner.studies.folder import StudyFolder
+from dataset_scripts.readers.items import ReadOptions
+
+_single = partial(option, group="for a single run, whose models caption a split of --data")
+
+
+@dataclass
+class ReportOptions:
+    output_dir: Path | None = option(None, "default: `report` in that folder", "FOLDER")
+    meteor: bool = option(False, "add METEOR, which needs Java and the meteor extra")
+    split: str | None = _single(None, "default: test, or else validation", "NAME")
+    max_inputs: int | None = _single(None, "score N inputs of that split", "N", least=1)
+    noise_batches: int = _single(8, "for measuring variance; 0 skips it", "N")
+
+
+@takes(ReportOptions, ReadOptions)
+def report(source: str | Path, data: Any = None, **keywords: Any) -> Path:
+    """Turns the folder of a study or a run into one page, with PNG and CSV files beside it, and returns its path."""
+    from captioner.reports.findings import USUAL_METRICS, study_findings
+    from captioner.reports.page import require_replaceable, write_report
+    from captioner.reports.run_findings import run_findings
+    from modeling_captioning.model_folder import RECORD_NAME
+
+    read_options, own = take_all(keywords, ReadOptions, ReportOptions)
+    args, study = ReportOptions(**own), StudyFolder(Path(source))
+    if not study.exists and not (study.path / RECORD_NAME).is_file():
+        raise ValueError(f"{source} holds neither a study nor a finished run. Give the --output-dir of one.")
+    if (study.exists and data is not None) or (data is None and (args.split or args.max_inputs)):
+        raise ValueError("--data is for a single run, and --split and --max-inputs need it. A study has its captions.")
+    output = args.output_dir or study.path / "report"
+    require_replaceable(output)
+    metrics = (*USUAL_METRICS, "meteor") if args.meteor else USUAL_METRICS
+    if study.exists:
+        return write_report(study_findings(study, metrics), output)
+    with quiet_transformers():
+        return write_report(run_findings(study.path, data, read_options, args, metrics), output)

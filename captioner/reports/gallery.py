@@ -1,0 +1,67 @@
+"""The best, the worst and the most changed captions of one model, with their pictures."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from captioner.reports.findings import Findings
+from model_cards.record import portable_id
+from modeling_captioning.media import MediaError, read_frames
+
+_SHOWN, _SIDE, _REFERENCES = 6, 320, 5
+
+
+@dataclass
+class Gallery:
+    model: str
+    sections: dict[str, list[dict[str, Any]]]
+
+
+def gallery_of(findings: Findings) -> Gallery | None:
+    """Of the first seed of the RL objective that validated best with the fewest captions; or else of XE."""
+    scored = [group for group in findings.plain if group.scores]
+    scored = [group for group in scored if group.kind.captions == scored[0].kind.captions]
+    if not scored:
+        return None
+    group = max(scored, key=lambda group: (group.kind.objective != "xe", group.mean_result("validation") or 0))
+    seed = next(iter(group.scores))
+    warm_up = findings.like(group, objective="xe")
+    shown = [warm_up, group] if warm_up and warm_up is not group and seed in warm_up.scores else [group]
+    scores, inputs = [own.per_input([seed])[0] for own in shown], findings.inputs
+
+    def example(row: int) -> dict[str, Any]:
+        return {
+            "id": portable_id(inputs["ids"][row]),
+            "picture": _thumbnail(inputs["files"][row]),
+            "references": inputs["references"][row][:_REFERENCES],
+            "captions": [
+                {"by": own.objective, "text": own.results[seed]["captions"][row], "score": values[row]}
+                for own, values in zip(shown, scores, strict=True)
+            ],
+        }
+
+    ranked, count = np.argsort(-scores[-1], kind="stable"), min(_SHOWN, max(1, len(scores[-1]) // 2))
+    change = np.abs(scores[-1] - scores[0])
+    changed = [row for row in np.argsort(-change, kind="stable")[:_SHOWN] if change[row]]
+    rows: dict[str, Any] = {"Best": ranked[:count], "Worst": ranked[::-1][:count], "Most changed by RL": changed}
+    sections = {title: [example(row) for row in own] for title, own in rows.items() if len(own)}
+    return Gallery(f"{group.objective}, {group.kind.setting}, seed {seed}", sections)
+
+
+def _thumbnail(file: str) -> str | None:
+    """As a data URL; None if the file has gone."""
+    try:
+        picture = read_frames(file, 1)[0].copy()
+    except MediaError:
+        return None
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.info.clear()
+    picture.save(content := io.BytesIO(), "JPEG", quality=82)
+    return data_url("image/jpeg", content.getvalue())
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

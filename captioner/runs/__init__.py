@@ -1,0 +1,1 @@
+"""One training run: its settings, its data, its start, its stages and its folder."""

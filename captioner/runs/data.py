@@ -1,0 +1,126 @@
+"""Prepares a run's data: checks it, withholds captions, holds out validation inputs and adds MLAIC's labels."""
+
+import logging
+import os
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+from transformers import PreTrainedModel
+
+from caption_metrics.tokenizers import suggest_tokenizer
+from captioner.runs.settings import Settings
+from dataset_scripts import load_captions
+from dataset_scripts.checking import require_usable
+from dataset_scripts.objects import add_objects
+from dataset_scripts.selection import hold_out, keep_captions, keep_inputs, split_off
+from dataset_scripts.supertags import add_supertags
+from model_cards.card import LABEL_SOURCES
+from model_cards.record import portable_id
+from trainers.adapters.base import Adapter
+from trainers.adapters.rows import with_captions
+
+logger = logging.getLogger(__name__)
+
+Facts = dict[str, Any]
+# Runs with different seeds are scored on the same inputs.
+SUBSET_SEED = 0
+
+
+def held_out_rows(train: Dataset, run: Facts) -> list[int]:
+    """The rows of a training split that a recorded run validated on."""
+    unseen = set(run.get("held_out", []))
+    return [row for row, name in enumerate(train["id"][:]) if portable_id(name) in unseen] if unseen else []
+
+
+def read_data(source: Any, read_options: dict[str, Any], settings: Settings) -> DatasetDict:
+    # COCO's object labels are slow to read, and only MLAIC has a use for them.
+    return load_captions(source, **({} if settings.model == "mlaic" else {"instances": ["none"]}) | read_options)
+
+
+def training_data(data: DatasetDict, settings: Settings, start: Adapter | None) -> tuple[DatasetDict, Facts]:
+    """The training and validation splits, and what the record says of them."""
+    earlier_run = start.record().get("run", {}) if start else {}
+    data, facts = _select_data(data, settings, earlier_run)
+    if settings.model == "mlaic":
+        data, task_facts = _add_task_labels(data, settings, start.model if start else None, earlier_run)
+        facts |= task_facts
+    return data, facts
+
+
+def _select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tuple[DatasetDict, Facts]:
+    data, skipped = require_usable(data, settings.skip_unusable)
+    if "train" not in data:
+        raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
+    train, held_out = with_captions(data["train"], "training"), []
+    if "validation" in data and any(data["validation"]["captions"][:]):
+        validation = with_captions(data["validation"], "validation")
+    else:
+        unseen = held_out_rows(train, earlier_run)
+        if 0 < len(unseen) == len(earlier_run["held_out"]) < len(train):  # The starting model trained on the others.
+            train, validation = split_off(train, unseen)
+        else:
+            train, validation = hold_out(train, settings.seed)
+        held_out = [portable_id(name) for name in validation["id"][:]]
+        logger.info("There is no validation split, so %d inputs are held out of training.", len(held_out))
+    train = keep_inputs(train, settings.train_inputs, settings.seed)
+    validation = keep_inputs(validation, settings.validation_inputs, SUBSET_SEED)
+    if settings.captions_per_image:
+        train = keep_captions(train, settings.captions_per_image, settings.seed)
+    earlier = earlier_run.get("settings", {}).get("captions_per_image")
+    if earlier_run and earlier != settings.captions_per_image:
+        logger.warning(
+            "%s was trained on %s caption(s) of each input, and this run uses %s. For a re-K result, give the same "
+            "--captions-per-image and --seed to both.",
+            *(settings.init or "The warm-up", earlier or "all", settings.captions_per_image or "all"),
+        )
+    captions = sum(map(len, train["captions"][:]))
+    logger.info("Training on %d inputs with %d captions; validating on %d.", len(train), captions, len(validation))
+    return DatasetDict(train=train, validation=validation), {"held_out": held_out, "skipped": skipped}
+
+
+def _add_task_labels(
+    data: DatasetDict, settings: Settings, start: PreTrainedModel | None, earlier_run: Facts
+) -> tuple[DatasetDict, Facts]:
+    """Leaves the columns `objects` and `tags` in the data for just those tasks that MLAIC is to learn."""
+    facts: Facts = {}
+    source, detector, syntax = settings.objects, settings.detector, settings.syntax
+    if start is not None:
+        syntax = bool(start.config.tag_names) and syntax is not False
+        if not start.config.object_names:
+            source = "none"
+        elif source == "auto" and "objects" not in data["train"].column_names and earlier_run.get("objects"):
+            source = earlier_run["objects"]["kind"].replace("labels", "auto")
+            detector = earlier_run["objects"].get("detector")
+
+    if source == "auto":
+        source = "labels" if "objects" in data["train"].column_names and any(data["train"]["objects"][:]) else "none"
+        if source == "none":
+            logger.warning(
+                "The data has no object labels, so that task is off. --objects nouns or detector makes some."
+            )
+    if source == "none":
+        data = DatasetDict(
+            {split: rows.select_columns(sorted(set(rows.column_names) - {"objects"})) for split, rows in data.items()}
+        )
+    else:
+        data, facts["objects"] = add_objects(data, source, detector)
+
+    if syntax is None:
+        captions = [caption for row in data["train"]["captions"][:] for caption in row]
+        syntax = bool(settings.tag_file) or suggest_tokenizer(captions) == "ptb"
+        if not syntax:
+            logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
+    if syntax:
+        data["train"], facts["tags"] = add_supertags(data["train"], settings.tag_file)
+        try:
+            data["validation"], _ = add_supertags(data["validation"], settings.tag_file)
+        except ValueError:
+            logger.info("%s does not cover the validation captions, so tag accuracy is not shown.", settings.tag_file)
+    for task, label in LABEL_SOURCES.items():
+        if task in facts:
+            logger.info("%s: %s.", label, facts[task]["source"])
+    return data, facts
+
+
+def source_name(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the data set"

@@ -1,0 +1,94 @@
+"""The output folder of `captioner train`: whose it is, and whether its run is finished."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from caption_common.atomic import holds_model, new_file, remove_folder
+from captioner.runs.defaults import defaults_of
+from captioner.runs.identity import differences
+from model_cards.record import parse_record
+from modeling_captioning.model_folder import RECORD_NAME
+
+RUN_VERSION = 2
+
+
+class RunFolder:
+    """While a run lasts, `checkpoints/` holds its lock, its identity and defaults, and its checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.xe_model = path / "xe"
+        self.logs = path / "logs"
+        self._identity_file = self.checkpoints / "run.json"
+        self._lock_file = self.checkpoints / "run.lock"
+
+    @property
+    def is_finished(self) -> bool:
+        return holds_model(self.path)
+
+    def record(self) -> dict[str, Any]:
+        return parse_record((self.path / RECORD_NAME).read_bytes(), str(self.path / RECORD_NAME))
+
+    def saved_identity(self) -> dict[str, Any] | None:
+        """None if the folder is free. Refuses a folder that holds anything but a run."""
+        if self._identity_file.is_file():
+            saved = json.loads(self._identity_file.read_text(encoding="utf-8"))
+            if saved.pop("format_version", None) not in range(1, RUN_VERSION + 1):
+                raise ValueError(f"{self.path} holds a run of another version of captioner. Upgrade it to resume.")
+            return saved
+        if self.is_finished and (self.path / RECORD_NAME).is_file() and (run := self.record().get("run")):
+            return run
+        if self.path.exists() and not self.path.is_dir():
+            raise FileExistsError(f"{self.path} is a file. Choose another --output-dir.")
+        ours = {self.checkpoints, self._lock_file}
+        ours |= set(self.checkpoints.glob("*.partial"))
+        ours |= {self.logs} if self.checkpoints.is_dir() else set()
+        found = [*self.path.glob("*"), *self.checkpoints.glob("*")]
+        if others := [entry.name for entry in found if entry not in ours and entry.name != ".DS_Store"]:
+            raise FileExistsError(
+                f"{self.path} holds {others[0]}, and was left as it is. Choose an empty --output-dir."
+            )
+        return None
+
+    def refuse_other_run(self, identity: dict[str, Any]) -> None:
+        """Compares the parts of the identity that are given."""
+        saved = self.saved_identity()
+        if saved and (changes := differences(saved, identity, defaults_of(saved))):
+            raise FileExistsError(
+                f"{self.path} holds another run: {'; '.join(changes)}. Give that run's settings and data to resume "
+                "it, or choose another --output-dir; nothing was changed."
+            )
+
+    @contextmanager
+    def claimed(self, identity: dict[str, Any], defaults: dict[str, Any]) -> Iterator[None]:
+        """Holds the folder for this run. The system frees the lock if the process dies."""
+        try:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._lock_file).acquire(blocking=False)
+        except Timeout:
+            raise FileExistsError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise OSError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir.") from error
+        with lock:
+            self.refuse_other_run(identity)
+            with new_file(self._identity_file) as partial:
+                content = {"format_version": RUN_VERSION, **identity, "defaults": defaults}
+                partial.write_text(json.dumps(content, indent=1), encoding="utf-8")
+            try:
+                yield
+            except (ValueError, OSError):
+                # A run that fails before it has saved anything must not bar the corrected command.
+                if not self.xe_model.exists() and not any(self.checkpoints.glob("*/checkpoint-*")):
+                    self._identity_file.unlink()
+                    for stage in filter(Path.is_dir, list(self.checkpoints.iterdir())):
+                        remove_folder(stage)
+                raise
+        remove_folder(self.checkpoints)

@@ -1,0 +1,132 @@
+"""Merges three layers into the settings of one run: the defaults, a recipe, and the flags or keywords."""
+
+import logging
+from typing import Any
+
+from caption_common.options import flag, take
+from captioner.runs.defaults import current_defaults
+from captioner.runs.recipe import read_recipe
+from captioner.runs.settings import SECTIONS, STOCK, Settings, Shortcuts
+from captioner.runs.training_arguments import GPC_FIELDS, SCST_FIELDS, XE_FIELDS, read_argument
+from modeling_captioning.architectures import ARCHITECTURES
+
+logger = logging.getLogger(__name__)
+
+Layer = dict[str, Any]
+
+_GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)
+_ONE_STAGE = {
+    "xe_epochs": ("xe", "num_train_epochs"),
+    "rl_epochs": ("rl", "num_train_epochs"),
+    "rl_learning_rate": ("rl", "learning_rate"),
+    **{
+        name: ("xe", name)
+        for name in ("learning_rate", "backbone_learning_rate", "num_train_epochs", "captions_per_example")
+    },
+    **{name: ("rl", name) for name in GPC_FIELDS - XE_FIELDS},
+}
+_FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
+STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
+_MLAIC_ONLY = ("objects", "detector", "syntax", "tag_file")
+
+
+def checked_layer(given: Layer) -> Layer:
+    rest = {name: value for name, value in given.items() if value is not None}
+    layer = take(rest, Settings, Shortcuts)
+    for name, value in rest.items():
+        layer |= {name: _checked_section(name, value)} if name in SECTIONS else read_argument(name, value)
+    return layer
+
+
+def _checked_section(name: str, section: Any) -> Layer:
+    if not isinstance(section, dict):
+        raise ValueError(f"{name} must hold settings of its own, such as `{name}: {{name: value}}`.")
+    if name not in ("xe", "rl"):
+        return section
+    checked = checked_layer(section)
+    if strays := checked.keys() - (XE_FIELDS if name == "xe" else GPC_FIELDS) - {"batch_size"}:
+        raise ValueError(f"{min(strays)} is not a training argument of the {name} stage. Move it to the top level.")
+    return checked
+
+
+def _checked_recipe(name: str, defaults: Layer) -> Layer:
+    recipe = defaults["recipes"].get(name) or read_recipe(name)
+    try:
+        if misplaced := recipe.keys() & {"recipe", "init", "output_dir"}:
+            raise ValueError(f"{min(misplaced)} cannot stand in a recipe. Give it as a flag.")
+        if empty := [key for key, value in recipe.items() if value is None and key != "backbone"]:
+            raise ValueError(f"{empty[0]} has no value. Give it one, or leave it out.")
+        # An empty backbone overrules the default one.
+        return ({"backbone": None} if "backbone" in recipe else {}) | checked_layer(recipe)
+    except ValueError as error:
+        raise ValueError(f"the recipe {name}: {error}") from None
+
+
+def _apply(layer: Layer, settings: Settings) -> None:
+    for name, value in layer.items():
+        if name in _ONE_STAGE:
+            stage, argument = _ONE_STAGE[name]
+            getattr(settings, stage)[argument] = value
+        elif name in XE_FIELDS or name == "batch_size":
+            _update_stage(settings.xe, {name: value})
+            _update_stage(settings.rl, {name: value})
+        elif name not in (*SECTIONS, "recipe"):
+            setattr(settings, name, value)
+    for name in SECTIONS:
+        _update_stage(getattr(settings, name), layer.get(name, {}))
+
+
+def _update_stage(stage: Layer, values: Layer) -> None:
+    # The two ways to give a batch size replace each other.
+    if values.keys() & {"batch_size", "per_device_train_batch_size"}:
+        stage.pop("batch_size", None)
+        stage.pop("per_device_train_batch_size", None)
+    stage.update(values)
+
+
+def resolve_settings(flags: Layer, init_model: str | None = None, defaults: Layer | None = None) -> Settings:
+    """Flags win over the recipe, and the recipe over the defaults. `init_model` is the architecture of `--init`."""
+    defaults = defaults or current_defaults()
+    recipe = _checked_recipe(flags["recipe"], defaults) if "recipe" in flags else {}
+    settings = Settings(**defaults["settings"], defaults=defaults)
+    model = flags.get("model") or recipe.get("model") or init_model or settings.model
+    if model not in (*ARCHITECTURES, init_model):
+        raise ValueError(f"--model is {model!r}, which is not one of {', '.join(ARCHITECTURES)}.")
+    for layer in (_checked_recipe(model, defaults), recipe, flags):
+        _apply(layer, settings)
+    if init_model not in (None, model):
+        kind = "a transformers" if init_model == STOCK else f"an {init_model}"
+        raise ValueError(f"--init {settings.init} is {kind} model, not {model}. Leave out --init, --model or --recipe.")
+    if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
+        settings.objective = "scst"
+    _refuse_contradictions(settings, flags)
+    if settings.objective == "scst":
+        settings.rl = {name: value for name, value in settings.rl.items() if name not in _GPC_ONLY}
+    return settings
+
+
+def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
+    unused = [
+        (settings.init is not None, _FIXED_BY_INIT, "--init brings its own backbone, vocabulary and preprocessing"),
+        (settings.model != "mlaic", _MLAIC_ONLY, "it needs --model mlaic"),
+        (settings.model != STOCK, STOCK_ONLY, "it needs a model of transformers as --init"),
+        (settings.objective != "scst", ["baseline"], "it needs --objective scst"),
+        (settings.objective != "gpc", _GPC_ONLY, "it needs --objective gpc"),
+        (settings.syntax is False, ["tag_file"], "--no-syntax switches the tags off"),
+        (settings.objects != "detector", ["detector"], "it needs --objects detector"),
+        (True, ["resume_from_checkpoint"], "running the same command again resumes by itself"),
+    ]
+    for applies, names, reason in unused:
+        for name in names:
+            if applies and name in flags:
+                raise ValueError(f"{flag(name)} would have no effect: {reason}. Leave it out.")
+    if "learning_rate" in flags and "xe" not in settings.stages:
+        logger.warning("--learning-rate is XE's, and this run has no XE stage. RL takes --rl-learning-rate.")
+    if not settings.stages:
+        raise ValueError("With these epochs, nothing would be trained. Raise --xe-epochs or --rl-epochs.")
+    if not settings.init and "xe" not in settings.stages:
+        raise ValueError("RL cannot start from random weights. Raise --xe-epochs, or give an XE model with --init.")
+    if not settings.init and not settings.backbone:
+        raise ValueError(
+            "This recipe names no backbone. Give --backbone, such as a folder from `captioner convert-i3d`."
+        )

@@ -1,0 +1,36 @@
+"""Picks the split on which a trained model is scored."""
+
+import logging
+from typing import Any
+
+from captioner.runs.data import held_out_rows, source_name
+from dataset_scripts.selection import split_off
+from dataset_scripts.tables.names import split_named
+
+logger = logging.getLogger(__name__)
+
+
+def choose_split(
+    data: Any, source: Any, model: object, asked: str | None, run: dict[str, Any], even_without_captions: bool = False
+) -> tuple[str, Any, list[str] | None]:
+    """The split's name and rows, and the training captions. Training inputs are scored only when asked for."""
+    splits, source = dict(data), source_name(source)
+    if "validation" not in splits and "train" in splits and (unseen := held_out_rows(data["train"], run)):
+        splits["train"], splits["validation"] = split_off(data["train"], unseen)
+
+    asked = asked and (split_named(asked) or asked)
+    wanted = [name for name in ("test", "validation") if name in splits]
+    if not even_without_captions:
+        wanted.sort(key=lambda name: not any(splits[name]["captions"][:]))
+    if not asked and not wanted:
+        raise ValueError(
+            f"{source} has no test or validation split, and none of it was held out when {model} was trained. "
+            "To score all of it, add --split train."
+        )
+    split = asked or wanted[0]
+    if not splits.get(split):
+        raise ValueError(f"{source} has no {split} split. Give --split one of {', '.join(splits)}.")
+    if split not in data:
+        logger.info("Scoring the %d inputs that training held out.", len(splits[split]))
+    training = splits["train"]["captions"][:] if splits.get("train") else []
+    return split, splits[split], [caption for captions in training for caption in captions] or None

@@ -1,0 +1,116 @@
+"""Makes the model that a run starts from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from huggingface_hub.errors import StrictDataclassError
+from transformers import set_seed
+
+from captioner.runs.defaults import former_defaults
+from captioner.runs.layers import STOCK_ONLY, resolve_settings
+from captioner.runs.settings import STOCK, Settings
+from modeling_captioning import CaptioningProcessor
+from modeling_captioning.architectures import ARCHITECTURES
+from modeling_captioning.backbones import optional_file, portable_name
+from modeling_captioning.decoding_options import set_decoding
+from modeling_captioning.loading import is_stock, load_model, read_config
+from modeling_captioning.modeling_base import Captioner
+from trainers import StockCaptioner
+from trainers.adapters.base import Adapter
+from trainers.adapters.captioner import CaptionerAdapter
+
+logger = logging.getLogger(__name__)
+
+_INPUTS_SAMPLED, _RARELY = 5000, 0.05
+_PROCESSOR_SETTINGS = ("min_count", "max_caption_length", "image_size", "resize", "num_frames")
+
+
+def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Adapter:
+    backbone = str(settings.backbone)
+    chosen = {name: value for name in _PROCESSOR_SETTINGS if (value := getattr(settings, name)) is not None}
+    processor = CaptioningProcessor.from_backbone(
+        backbone, train["captions"][:], tokenizer=settings.tokenizer, **chosen
+    )
+    config = former_defaults(settings, "architecture") | {"train_backbone": bool(settings.train_backbone)}
+    if settings.model == "mlaic":
+        if settings.train_backbone is None:
+            config["train_backbone"] = not on_cpu
+            if on_cpu:
+                logger.info(
+                    "On a CPU the backbone stays frozen and its grids are cached; --train-backbone fine-tunes it."
+                )
+        if "objects" in train.column_names:
+            config["object_names"] = train.features["objects"].feature.names
+        if "tags" in train.column_names:
+            config["tag_names"] = sorted({tag for row in train["tags"][:] for tags in row for tag in tags} - {""})
+    set_seed(settings.seed)
+    try:
+        model = ARCHITECTURES[settings.model].from_backbone(backbone, processor, **{**config, **settings.architecture})
+    except StrictDataclassError as error:
+        raise ValueError(f"The architecture's settings are not valid: {error}") from error
+    set_decoding(model, former_defaults(settings, "decoding"))
+    decoding = dict(settings.decoding)
+    if settings.model == "mlaic" and "no_repeat_ngram_size" not in decoding:
+        # Trained on little data, it attends to the same thing twice: "a cat on a bed with a cat".
+        decoding["no_repeat_ngram_size"] = _shortest_unrepeated(processor, train)
+    set_decoding(model, decoding)
+    return CaptionerAdapter(model)
+
+
+def _shortest_unrepeated(processor: CaptioningProcessor, train: Dataset) -> int:
+    """The fewest tokens in a row that training captions rarely say twice; 0 if even four often come again."""
+    captions = processor.token_ids([caption for row in train[:_INPUTS_SAMPLED]["captions"] for caption in row])
+    for size in (2, 3, 4):
+        runs = ([tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)] for ids in captions)
+        if sum(len(set(own)) < len(own) for own in runs) <= _RARELY * len(captions):
+            return size
+    return 0
+
+
+def settings_for(flags: dict[str, Any], defaults: dict[str, Any]) -> Settings:
+    """Resolves the flags in the light of what `--init` holds."""
+    if not (init := flags.get("init")):
+        return resolve_settings(flags, None, defaults)
+    if is_stock(init):
+        return resolve_settings(flags, STOCK, defaults)
+    architecture, config = read_config(init)
+    if "backbone" in flags and portable_name(flags["backbone"]) == config.get("backbone_name"):
+        flags = {name: value for name, value in flags.items() if name != "backbone"}
+    return resolve_settings(flags, architecture, defaults)
+
+
+def start_of(settings: Settings) -> str:
+    """Which defaults suit the run, as its model's adapter will also say."""
+    if settings.model != STOCK:
+        return "scratch"
+    return "lora" if settings.lora_rank or optional_file(str(settings.init), "adapter_config.json") else "pretrained"
+
+
+def load_start(source: str | Path, settings: Settings) -> Adapter:
+    """A trained model, with those of the settings that it can still take."""
+    adapter: Adapter
+    if settings.model == STOCK:
+        set_seed(settings.seed)  # New LoRA weights are random.
+        options = {name: getattr(settings, name) for name in (*STOCK_ONLY, "max_caption_length")}
+        adapter = StockCaptioner(source, train_backbone=bool(settings.train_backbone), **options)
+    else:
+        adapter = CaptionerAdapter(_adjusted(load_model(source, torch.float32), settings))
+    if settings.architecture and source == settings.init:
+        logger.warning("The recipe's architecture is not used: %s brings its own.", source)
+    adapter.set_decoding(settings.decoding)
+    return adapter
+
+
+def _adjusted(model: Captioner, settings: Settings) -> Captioner:
+    if settings.train_backbone is not None:
+        model.config.train_backbone = settings.train_backbone
+        model.freeze_as_configured()
+    if settings.max_caption_length:
+        processor = model.attached_processor()
+        processor.max_caption_length = settings.max_caption_length
+        model.attach_processor(processor)
+        model.generation_config.max_new_tokens = settings.max_caption_length + 1
+    return model.to(torch.float32)

@@ -1,0 +1,48 @@
+"""What a report needs to know of one trained model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from datasets import Dataset, DatasetDict
+
+from captioner.studies.folder import Json
+from trainers.adapters.base import Adapter
+from trainers.adapting import adapter_for
+from trainers.validation import validate, validation_loader
+from trainers.variance import measure_variance
+
+_CURVES = ("loss", "reward", "entropy", "eval_cider_d")
+
+
+def summary_of(record: Json) -> Json:
+    """Of the last stage in a training record."""
+    stage = record["stages"][-1]
+    return {
+        "validation": stage["validation"].get("metrics", {}).get("cider_d"),
+        "step": stage["validation"].get("step"),
+        "steps": stage["steps"],
+        "learning_rate": stage["settings"]["learning_rate"],
+        "inputs": stage["data"]["inputs"],
+        "training_captions": stage["data"]["captions"],
+        "decoding": record["model"]["decoding"],
+        "curves": {name: [[log["epoch"], log[name]] for log in stage["history"] if name in log] for name in _CURVES},
+    }
+
+
+def load_trained(folder: Path) -> Adapter:
+    adapter = adapter_for(folder)
+    adapter.model.to(PartialState(cpu=not torch.accelerator.is_available()).device)
+    return adapter
+
+
+def captions_of(adapter: Adapter, rows: Dataset, batch_size: int) -> list[str]:
+    torch.manual_seed(0)  # For a model that decodes by sampling.
+    return validate(adapter, validation_loader(adapter.encode(rows), batch_size, with_targets=False)).captions
+
+
+def noise_of(adapter: Adapter, data: DatasetDict, batch_size: int, batches: int, **reward: Any) -> Json:
+    torch.manual_seed(0)
+    train, validation = adapter.encode(data["train"]), adapter.encode(data["validation"])
+    return measure_variance(adapter, train, validation, batch_size, batches, **reward)

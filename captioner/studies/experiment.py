@@ -1,0 +1,125 @@
+"""What all of a study's cells share, and how one of them is run."""
+
+import gc
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from datasets import DatasetDict
+
+from caption_metrics.scoring import choose_tokenizer
+from captioner.runs.data import SUBSET_SEED, read_data, source_name, training_data
+from captioner.runs.identity import differences, settings_identity
+from captioner.runs.run import run_training
+from captioner.runs.settings import Settings
+from captioner.runs.stages import stage_arguments
+from captioner.runs.start import settings_for, start_of
+from captioner.studies.cell_result import captions_of, load_trained, noise_of, summary_of
+from captioner.studies.folder import Json, Run, StudyFolder
+from captioner.studies.grid import Cell
+from captioner.studies.schedule import Job
+from dataset_scripts.cache.file_digests import file_digests
+from dataset_scripts.checking import require_usable
+from dataset_scripts.selection import hold_out, keep_inputs
+from trainers import CaptionTrainingArguments
+from trainers.adapters.rows import with_captions
+from trainers.rewards import split_reward
+
+logger = logging.getLogger(__name__)
+
+
+class Experiment:
+    def __init__(
+        self, source: Any, read_options: Json, flags: Json, defaults: Json, split: str, scored_inputs: int | None
+    ) -> None:
+        self.flags, self.defaults = flags, defaults
+        self.settings = settings_for({**flags, "objective": "gpc"}, defaults)
+        self.start = start_of(self.settings)
+        data, _ = require_usable(read_data(source, read_options, self.settings), self.settings.skip_unusable)
+        if "train" not in data:
+            raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
+        training = with_captions(data["train"], "training")
+        if split in data and any(data[split]["captions"][:]):
+            scored = with_captions(data[split], split)
+        else:
+            (training, scored), split = hold_out(training, SUBSET_SEED), "held-out"
+            logger.info("No split can be scored, so %d inputs are held out of every cell.", len(scored))
+        self.split, self.scored = split, keep_inputs(scored, scored_inputs, SUBSET_SEED)
+        self.data = DatasetDict(train=training, **{name: data[name] for name in ["validation"] if name in data})
+        self.name = training.info.dataset_name or Path(source_name(source)).name
+        references = [caption for own in self.scored["captions"][:] for caption in own]
+        self.tokenizer = choose_tokenizer(self.settings.xe.get("scoring_tokenizer", "auto"), references)
+
+    def cell_settings(self, cell: Cell) -> Settings:
+        return settings_for(cell.flags(self.flags), self.defaults)
+
+    def arguments(self, cell: Cell) -> CaptionTrainingArguments:
+        settings = self.cell_settings(cell)
+        if settings.objective not in settings.stages:
+            raise ValueError(f"With these epochs, {cell.name} would not be trained. Raise --xe-epochs or --rl-epochs.")
+        args = stage_arguments(settings, settings.objective, Path(cell.name), self.start)
+        if args.eval_strategy == "no" or args.world_size > 1 or settings.xe.get("push_to_hub"):
+            raise ValueError(
+                "A study validates every run, pushes none, and gives each one process. Leave out --eval-strategy no, "
+                "--push-to-hub and the launcher; to use several devices, start the same command once for each."
+            )
+        return args
+
+    def join(self, folder: StudyFolder, tuning: Json, noise_batches: int) -> None:
+        """Makes the folder this study's, or refuses it."""
+        digests = {
+            f"{name} inputs or captions": xxhash.xxh3_64_hexdigest(
+                json.dumps([file_digests(rows["file"][:]), rows["captions"][:]]).encode()
+            )
+            for name, rows in {**self.data, "scored": self.scored}.items()
+        }
+        identity = {"settings": settings_identity(self.settings), "data": digests, "tuning": tuning}
+        if folder.path.is_file() or (not folder.exists and any(folder.path.glob("[!.]*"))):
+            raise FileExistsError(f"{folder.path} holds something else. Choose a new or empty --output-dir.")
+        with folder.editing_plan() as plan:
+            if changes := differences(plan.setdefault("identity", identity), identity, self.defaults):
+                raise FileExistsError(
+                    f"{folder.path} holds another study: {'; '.join(changes)}. Give that study's settings and data to "
+                    "go on with it, or choose another --output-dir; nothing was changed."
+                )
+            plan |= {"data": self.name, "split": self.split, "tokenizer": self.tokenizer}
+            plan["noise_batches"] = noise_batches
+            for name, first in {
+                "tuning": dict(tuning),
+                "rate_factors": {},
+                "cells": [],
+                "defaults": self.defaults,
+            }.items():
+                plan.setdefault(name, first)
+        columns = {"ids": "id", "files": "file", "references": "captions"}
+        folder.save_scored_inputs({name: self.scored[column][:] for name, column in columns.items()})
+
+    def perform(self, folder: StudyFolder, job: Job) -> Json:
+        gc.collect()  # A trainer and its model refer to each other.
+        result = folder.result(job.run) or self._train(folder, job.run, job.warm_up)
+        if not job.is_scored:
+            return result
+        cell, plan, adapter = job.run.cell, folder.plan(), load_trained(folder.model(job.run))
+        result["captions"] = captions_of(adapter, self.scored, self.arguments(cell).per_device_eval_batch_size)
+        if cell.objective == "xe" and cell.is_plain and cell.seed == plan["tuning"]["seed"] and plan["noise_batches"]:
+            data, _ = training_data(self.data, self.cell_settings(cell), adapter)
+            rl = stage_arguments(self.settings, "gpc", Path(cell.name), self.start)
+            batches = (rl.per_device_train_batch_size, plan["noise_batches"])
+            result["noise"] = noise_of(
+                adapter, data, *batches, reward=split_reward(rl.reward)[0] or "cider_d", tokenizer=self.tokenizer
+            )
+        return result
+
+    def _train(self, folder: StudyFolder, run: Run, warm_up: Run | None) -> Json:
+        flags, began = run.cell.flags(self.flags), time.monotonic()
+        if run.rate_factor != 1:
+            rate = self.arguments(run.cell).learning_rate * run.rate_factor
+            flags["rl_learning_rate" if warm_up else "learning_rate"] = rate
+        if warm_up and self.settings.init:
+            flags.pop("learning_rate", None)
+        start = folder.model(warm_up) if warm_up else None
+        record = run_training(self.data, None, folder.model(run), flags, start, self.defaults)
+        return {**summary_of(record or {}), "seconds": round(time.monotonic() - began)}

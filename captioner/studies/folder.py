@@ -1,0 +1,152 @@
+"""A study's folder: its plan, the inputs that it scores, and each run's model and result."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from caption_common.atomic import new_file
+from captioner.studies.grid import Cell, fewest_first
+
+STUDY_VERSION = 1
+PLAN_NAME = "study.json"
+_RATE_STEP = 3.0
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A cell at a multiple of its objective's learning rate."""
+
+    cell: Cell
+    rate_factor: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return self.cell.name + (f"_rate-x{self.rate_factor:.3g}" if self.rate_factor != 1 else "")
+
+
+class StudyFolder:
+    """Several processes may work in it at once. With `read_only`, changes to the plan stay in memory."""
+
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        self.path, self.read_only = path, read_only
+        self._draft: Json | None = None
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / PLAN_NAME).is_file()
+
+    def plan(self) -> Json:
+        plan = self._draft or _read(self.path / PLAN_NAME) or {}
+        if plan.get("format_version") != STUDY_VERSION:
+            raise ValueError(f"{self.path} holds a study of a newer version of captioner. Upgrade it.")
+        return plan
+
+    @contextmanager
+    def editing_plan(self) -> Iterator[Json]:
+        if self.read_only:
+            self._draft = self.plan() if self.exists or self._draft else {"format_version": STUDY_VERSION}
+            yield self._draft
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / ".study.lock"):
+            plan = self.plan() if self.exists else {"format_version": STUDY_VERSION}
+            yield plan
+            _write(self.path / PLAN_NAME, plan)
+
+    def cells(self) -> list[Cell]:
+        return [Cell.from_json(values) for values in self.plan()["cells"]]
+
+    def add_cells(self, cells: list[Cell]) -> None:
+        with self.editing_plan() as plan:
+            known = [Cell.from_json(values) for values in plan.get("cells", [])]
+            plan["cells"] = [asdict(cell) for cell in dict.fromkeys([*known, *cells])]
+            tuning = plan["tuning"]
+            tuning.setdefault("seed", cells[0].seed)
+            tuning.setdefault("captions", min((cell.captions for cell in cells), key=fewest_first))
+
+    def scored_inputs(self) -> Json:
+        """The `ids`, `files` and `references` of the inputs that every cell captions."""
+        return _read(self.path / "inputs.json") or {}
+
+    def save_scored_inputs(self, inputs: Json) -> None:
+        if not self.read_only:
+            _write(self.path / "inputs.json", inputs)
+
+    def trials(self, cell: Cell) -> list[Run]:
+        """The runs that choose this cell's learning rate. Every objective gets as many."""
+        tuning = self.plan()["tuning"]
+        tuned = Cell(cell.objective, cell.captions if tuning["every_setting"] else tuning["captions"], tuning["seed"])
+        powers = [(trial + 1) // 2 * (1 if trial % 2 else -1) for trial in range(tuning["trials"])]
+        return [Run(tuned, _RATE_STEP**power) for power in powers]
+
+    def run_of(self, cell: Cell) -> Run | None:
+        """None until the cell's learning rate is chosen."""
+        trials = self.trials(cell)
+        factor = 1.0 if len(trials) == 1 else self.plan()["rate_factors"].get(trials[0].cell.name)
+        return None if factor is None else Run(cell, factor)
+
+    def choose_rate(self, best: Run) -> None:
+        with self.editing_plan() as plan:
+            plan["rate_factors"].setdefault(best.cell.name, best.rate_factor)
+
+    def model(self, run: Run) -> Path:
+        return self._of(run) / "model"
+
+    def lock(self, run: Run) -> FileLock:
+        self._of(run).mkdir(parents=True, exist_ok=True)
+        return FileLock(self._of(run) / ".lock")
+
+    def result(self, run: Run) -> Json | None:
+        """A trial's has no `captions`: only a cell is scored."""
+        return _read(self._of(run) / "result.json")
+
+    def save_result(self, run: Run, result: Json) -> None:
+        _write(self._of(run) / "result.json", result)
+
+    def failure(self, run: Run) -> str | None:
+        return (_read(self._of(run) / "failure.json") or {}).get("error")
+
+    def save_failure(self, run: Run, error: str) -> None:
+        _write(self._of(run) / "failure.json", {"error": error})
+
+    def forget_failure(self, run: Run) -> None:
+        (self._of(run) / "failure.json").unlink(missing_ok=True)
+
+    def outcome(self, cell: Cell) -> Json | str | None:
+        """The cell's result; or why it failed; or None if it is still to come."""
+        run = self.run_of(cell)
+        if run is None:
+            errors = [self.failure(trial) for trial in self.trials(cell)]
+            if all(errors):
+                return f"Every learning rate failed. {errors[0]}"
+            tuned = replace(self.trials(cell)[0].cell, objective="xe")
+            return "Its XE warm-up failed." if cell.warm_up and isinstance(self.outcome(tuned), str) else None
+        if "captions" in (result := self.result(run) or {}):
+            return result
+        if cell.warm_up and isinstance(self.outcome(cell.warm_up), str):
+            return "Its XE warm-up failed."
+        return self.failure(run)
+
+    def _of(self, run: Run) -> Path:
+        return self.path / "cells" / run.name
+
+
+def _read(path: Path) -> Json | None:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Copy it again, or delete it to have it made anew.") from error
+
+
+def _write(path: Path, content: Json) -> None:
+    with new_file(path) as partial:
+        partial.write_text(json.dumps(content, indent=1), encoding="utf-8")

@@ -1,0 +1,119 @@
+"""Computes a frozen backbone's features once, and keeps them."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from accelerate import PartialState
+from torch import Tensor
+from tqdm import tqdm
+
+from dataset_scripts.cache.feature_store import FeatureStore
+from dataset_scripts.cache.file_digests import file_digests
+from dataset_scripts.cache.location import cache_root
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.processing_captioning import CaptioningProcessor
+
+# Raise this whenever the same file, weights and settings come to give other features.
+_CACHE_VERSION = 1
+_FILES_IN_BATCH, _FRAMES_IN_BATCH = 32, 256
+_CONFIG_KEYS_WITHOUT_EFFECT = {"architectures", "dtype", "id2label", "label2id", "transformers_version"}
+
+
+@dataclass
+class CachedFeatures:
+    store: FeatureStore
+    digests: list[str]
+
+    def __getitem__(self, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self.store.read([self.digests[row] for row in rows]))
+
+
+def feature_store(model: Captioner, processor: CaptioningProcessor) -> FeatureStore:
+    channels, side = model.config.feature_size, model.encoder.grid_size
+    layout = ((side * side, channels), np.float16) if side else ((channels,), np.float32)
+    return FeatureStore(cache_root() / "features" / _cache_key(model, processor), *layout)
+
+
+def cached_features(
+    files: Sequence[str], model: Captioner, processor: CaptioningProcessor, processes: PartialState | None = None
+) -> CachedFeatures:
+    """The features of `files`, computing those that the cache lacks. All of `processes` must call this together."""
+    store, digests = feature_store(model, processor), file_digests(files)
+    missing = list({digest: file for digest, file in zip(digests, files, strict=True) if digest not in store}.items())
+    # A run that is killed and started again forms the same batches, and so gets the same bits.
+    size = max(1, min(_FILES_IN_BATCH, _FRAMES_IN_BATCH // processor.num_frames))
+    batches = [dict(missing[start : start + size]) for start in range(0, len(missing), size)]
+    if missing:
+        store.require_space(len(missing))
+
+    if processes is not None and processes.num_processes > 1:
+        processes.wait_for_everyone()  # All must see what is missing before any adds to it.
+        own = batches[processes.process_index :: processes.num_processes]
+        _compute(own, store, model, processor, quiet=not processes.is_main_process)
+        processes.wait_for_everyone()
+        store.refresh()
+        # Machines that share no disk each need every feature.
+        batches = [batch for batch in batches if any(digest not in store for digest in batch)]
+    _compute(batches, store, model, processor)
+    store.refresh()
+    return CachedFeatures(store, digests)
+
+
+@torch.no_grad()
+def _compute(
+    batches: list[dict[str, str]],
+    store: FeatureStore,
+    model: Captioner,
+    processor: CaptioningProcessor,
+    quiet: bool = False,
+) -> None:
+    total, interval = sum(map(len, batches)), 1 if sys.stderr.isatty() else 30
+    with tqdm(total=total, desc="Features", unit="file", disable=quiet or not total, mininterval=interval) as progress:
+        for batch, pixels in zip(batches, _read_ahead(batches, processor), strict=True):
+            features = model.encode(**{name: tensor.to(model.device) for name, tensor in pixels.items()})
+            store.append(list(batch), features.float().cpu().numpy())
+            progress.update(len(batch))
+
+
+def _read_ahead(batches: list[dict[str, str]], processor: CaptioningProcessor) -> Iterator[dict[str, Tensor]]:
+    """Decodes the next batch while the backbone works on this one."""
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        waiting = None
+        for batch in [*batches, {}]:
+            started = pool.map(processor.read, batch.values())
+            if waiting is not None:
+                yield processor.stack(list(waiting))
+            waiting = started
+
+
+def _cache_key(model: Captioner, processor: CaptioningProcessor) -> str:
+    encoder = model.encoder
+    settings = [architecture_of(encoder.backbone), encoder.pooling, encoder.grid_size, processor.pixel_settings()]
+    if encoder.pool_stages:
+        settings.append("stages")
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    digest.update(weights_digest(encoder).encode())
+    return f"v{_CACHE_VERSION}-{digest.hexdigest()}"
+
+
+def architecture_of(backbone: Any) -> dict[str, Any]:
+    settings = backbone.config.to_dict() if hasattr(backbone, "config") else {}
+    return {
+        name: value
+        for name, value in sorted(settings.items())
+        if not name.startswith("_") and name not in _CONFIG_KEYS_WITHOUT_EFFECT
+    }
+
+
+def weights_digest(module: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for _, weight in sorted(module.state_dict().items()):
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()

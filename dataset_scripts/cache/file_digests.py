@@ -1,0 +1,50 @@
+"""Identifies pictures, clips and folders of frames by their content."""
+
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+from tqdm.auto import tqdm
+
+from dataset_scripts.cache.memory import Memory
+
+
+def folder_files(folder: str) -> list[Path]:
+    return sorted(path for path in Path(folder).iterdir() if not path.name.startswith(".") and path.is_file())
+
+
+def file_stamp(path: str) -> str:
+    """Changes when the file, or any file in a folder of frames, does."""
+    status = os.stat(path)  # noqa: PTH116 (building a Path costs more than the call)
+    if not stat.S_ISDIR(status.st_mode):
+        return f"{status.st_size}:{status.st_mtime_ns}"
+    frames = [(frame.name, file_stamp(str(frame))) for frame in folder_files(path)]
+    return xxhash.xxh3_128_hexdigest(ascii(frames).encode("ascii"))
+
+
+def file_digests(paths: Sequence[str]) -> list[str]:
+    """A hexadecimal digest for each path. A file is read again only once its size or modification time changes."""
+    digests = []
+    with Memory("digests") as memory:
+        for path in tqdm(paths, desc="Hashing files", unit="file", delay=2, leave=False, disable=None):
+            stamp = file_stamp(path)
+            if (digest := memory.recall(path, stamp)) is None:
+                digest = _digest(Path(path))
+                memory.remember(path, stamp, digest)
+            digests.append(digest)
+    return digests
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    if path.is_dir():
+        # The names count, because they set the order of the frames.
+        for frame in folder_files(str(path)):
+            digest.update(os.fsencode(frame.name) + b"\0" + _digest(frame).encode("ascii"))
+    else:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

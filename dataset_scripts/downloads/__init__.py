@@ -1,0 +1,1 @@
+"""Fetches TGIF's clips."""

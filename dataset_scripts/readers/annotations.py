@@ -1,0 +1,154 @@
+"""Reads any source into items, with no need for the media or for torch."""
+
+import gc
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dataset_scripts.readers.dataset_objects import read_datasets
+from dataset_scripts.readers.folders import read_folder
+from dataset_scripts.readers.hub import is_hub_id, read_hub
+from dataset_scripts.readers.instances import add_instances
+from dataset_scripts.readers.items import Annotations, Credit, Item, Part, ReadOptions
+from dataset_scripts.readers.media_search import AmbiguousMediaError, MediaSearch, readable_name, storable_path
+from dataset_scripts.readers.registry import read_file
+from dataset_scripts.tables.names import SPLITS, split_named, without_media_suffix
+
+
+def read_annotations(source: Any, **options: Any) -> Annotations:
+    """Takes what `load_captions` takes. Instances files are read only if named."""
+    return read_source(source, ReadOptions(**options), for_training=False)
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles. The collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
+def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Annotations:
+    """With `for_training`, two files for one id are an error, and instances files beside the data are read."""
+    media = _absolute(options.media) if options.media else None
+    if media and for_training and not media.is_dir():
+        raise FileNotFoundError(f"--media {options.media} is not a folder. Name the folder that holds the media.")
+    parts, data_folder = _read_parts(source, options)
+    if options.named_columns and not any(part.columns for part in parts):
+        raise ValueError(
+            f"{parts[0].source} ({parts[0].format}) has no column {options.named_columns[0]!r}: "
+            "this format has no columns. Leave the option out, or name a table."
+        )
+    if not any(part.items for part in parts):
+        raise ValueError(f"{parts[0].source} lists no pictures or clips. It needs a file name and a caption for each.")
+    instance_files = add_instances(parts, options, look_beside=for_training)
+    searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
+    for part in parts:
+        _locate(part, searches[part.folder], strict=for_training)
+    items = [item for part in parts for item in part.items]
+    if options.split_column is None and not any(item.split for item in items):
+        _split_by_folder(items, media or parts[0].folder)
+    splits = _merged(items)
+    _make_ids_unique(splits)
+    if any("group" in part.columns for part in parts):
+        for item in items:
+            item.group = item.group or item.id  # an item in no group is a group of its own
+    listed = dict.fromkeys(name for part in parts for name in part.object_names)
+    used = {name for item in items for name in item.objects or ()}
+    return Annotations(
+        splits=splits,
+        format=" and ".join(dict.fromkeys(part.format for part in parts)),
+        sources=[*dict.fromkeys(part.source for part in parts), *map(str, instance_files)],
+        columns={role: names for part in reversed(parts) for role, names in part.columns.items()},
+        object_names=[*listed, *sorted(used.difference(listed))],
+        credit=parts[0].credit if parts[0].credit.name else Credit(name=_own_name(source)),
+    )
+
+
+def _absolute(path: Any) -> Path:
+    # Links are not resolved: media lies beside a link to the annotations, as in the Hub's cache.
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
+def _own_name(source: Any) -> str:
+    return readable_name(_absolute(source).name) if isinstance(source, str | os.PathLike) else ""
+
+
+def _read_parts(source: Any, options: ReadOptions) -> tuple[list[Part], Path | None]:
+    if not isinstance(source, str | os.PathLike):
+        return read_datasets(source, "the data set", options, Path.cwd()), None
+    if not os.fspath(source):
+        raise ValueError("The data source is empty. Name a folder, an annotation file or a Hub data set.")
+    path = _absolute(source)
+    if path.is_dir():
+        return read_folder(path, options), path
+    if path.is_file():
+        return [read_file(path, options)], None
+    if path.exists():
+        raise ValueError(f"{source} is a pipe or device. Save the annotations to a file, and name that.")
+    if isinstance(source, str) and is_hub_id(source):
+        return read_hub(source, options)
+    raise FileNotFoundError(
+        f"{source} does not exist. Name a folder, an annotation file or a Hub data set (owner/name)."
+    )
+
+
+def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
+    for item in part.items:
+        try:
+            item.file = search.find(item.file, item.split)
+            if strict:
+                item.file = storable_path(item.file)
+        except AmbiguousMediaError as error:
+            if strict:
+                raise ValueError(f"{part.source}: {error}") from None
+            item.file = str(part.folder / item.file)
+        except ValueError as error:
+            raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _split_by_folder(items: list[Item], root: Path) -> None:
+    """Files in `train/` and `test/` have those splits, as in a Hugging Face image folder."""
+    folders = [item.file.removeprefix(str(root)).rpartition(os.sep)[0] for item in items]
+    splits = {folder: next(filter(None, map(split_named, Path(folder).parts)), None) for folder in set(folders)}
+    if "train" in splits.values() and len(set(splits.values()) - {None}) > 1:
+        for item, folder in zip(items, folders, strict=True):
+            item.split = splits[folder]
+
+
+def _merged(items: list[Item]) -> dict[str, list[Item]]:
+    """One item for each file of a split, though it be written in two ways or in two shards."""
+    splits: dict[str, dict[tuple[str, str], Item]] = {split: {} for split in SPLITS}
+    for item in items:
+        item.split = item.split or "train"
+        name = without_media_suffix(re.split(r"[\\/]", item.id)[-1])
+        first = splits[item.split].setdefault((item.file, unicodedata.normalize("NFC", name).casefold()), item)
+        if first is not item:
+            first.captions += item.captions
+            first.objects = item.objects if first.objects is None else first.objects
+    return {split: list(found.values()) for split, found in splits.items() if found}
+
+
+def _make_ids_unique(splits: dict[str, list[Item]]) -> None:
+    """A repeated id gets its split as a prefix. Test items keep theirs, because predictions are matched by it."""
+    written = {item.id for items in splits.values() for item in items}
+    taken: set[str] = set()
+    repeats: Counter[str] = Counter()
+    for split in reversed(splits):
+        for item in splits[split]:
+            if item.id in taken:
+                name = item.id = f"{split}/{item.id}"
+                while item.id in taken or item.id in written:
+                    repeats[name] += 1
+                    item.id = f"{name}#{repeats[name] + 1}"
+            taken.add(item.id)

@@ -1,0 +1,88 @@
+"""What every reader returns, and the options that steer them."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from caption_common.options import option
+
+PathName = str | os.PathLike[str]
+
+
+_option = partial(option, None, group="reading the data (all detected unless given)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The keyword arguments of `load_captions`; docs/data.md describes them."""
+
+    media: PathName | None = _option("where the pictures or clips are (default: beside the annotations)", "FOLDER")
+    file_column: str | None = _option("the column of file names, ids or embedded media", "NAME")
+    caption_column: tuple[str, ...] | str | None = _option(
+        "the column of captions; repeatable", "NAME", action="append"
+    )
+    split_column: str | None = _option("the column of splits, or 'none' to ignore it", "NAME")
+    group_column: str | None = _option("items that share a value here are held out together (default: none)", "NAME")
+    objects_column: str | None = _option("the column of object labels, or 'none' to ignore it", "NAME")
+    instances: tuple[str, ...] | PathName | None = _option(
+        "COCO instances, or 'none'; repeatable", "PATH", action="append"
+    )
+    coco_year: int | None = _option("the official COCO release to read, if a folder holds several", "YEAR")
+    encoding: str | None = _option("the encoding of text files, such as cp1251", "NAME")
+    sheet: str | None = _option("the sheet of a workbook", "NAME")
+    data_config: str | None = _option("the subset of a Hub data set", "NAME")
+
+    @property
+    def caption_columns(self) -> list[str]:
+        return [self.caption_column] if isinstance(self.caption_column, str) else list(self.caption_column or ())
+
+    @property
+    def named_columns(self) -> list[str]:
+        names = [self.file_column, *self.caption_columns, self.split_column, self.group_column, self.objects_column]
+        return [name for name in names if name and name != "none"]
+
+
+@dataclass(slots=True)
+class Item:
+    """One picture or clip. Readers give `file` as written; `read_annotations` makes it an absolute path."""
+
+    id: str
+    file: str
+    captions: list[str]
+    split: str | None = None
+    objects: list[str] | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Credit:
+    name: str = ""
+    citation: str = ""
+    license: str = ""
+    homepage: str = ""
+
+
+@dataclass
+class Part:
+    """The items of one annotation file, whose media is looked for from `folder`."""
+
+    source: str
+    format: str
+    folder: Path
+    items: list[Item]
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    object_names: list[str] = field(default_factory=list)
+    credit: Credit = Credit()
+
+
+@dataclass
+class Annotations:
+    """The items of each split that has any, and what was detected: `columns` lists the columns read for each role."""
+
+    splits: dict[str, list[Item]]
+    format: str
+    sources: list[str]
+    columns: dict[str, list[str]]
+    object_names: list[str]
+    credit: Credit

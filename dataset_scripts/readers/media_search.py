@@ -1,0 +1,166 @@
+"""Finds the file that an annotation names."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+import xxhash
+
+from dataset_scripts.cache.location import cache_root
+from dataset_scripts.tables.names import has_media_suffix, split_within, without_media_suffix
+
+ANNOTATION_FOLDER = re.compile(
+    r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets|karpathy", re.IGNORECASE
+)
+_MEDIA_FOLDER = re.compile(
+    r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)"
+    r"|flicke?r.*|(train|val|test)[a-z]*\d*"
+)
+
+
+class AmbiguousMediaError(ValueError):
+    pass
+
+
+class _Place(NamedTuple):
+    """`depth` does not count folders such as `images/`, which are as good a place as their parent."""
+
+    path: str
+    parents: tuple[str, ...]
+    depth: int
+
+
+class MediaSearch:
+    """Tries the name as written, then an index that forgives a missing extension, case and Unicode normal form.
+
+    `folder` is that of the annotations. Its subfolders are searched if their names suggest media or an
+    annotation names them; all are if it lies in `data_folder`, the folder that the user named.
+    """
+
+    def __init__(self, folder: Path, media: Path | None, data_folder: Path | None) -> None:
+        self._media_given = media is not None
+        self._search_all = media is not None or data_folder is not None
+        self._roots = [media or folder]
+        if media is None and ANNOTATION_FOLDER.fullmatch(folder.name) and folder != data_folder:
+            self._roots.append(folder.parent)
+        images = [root / "images" for root in self._roots if media is None and (root / "images").is_dir()]
+        self._direct = [str(place) for place in (self._roots[0], *images[:1])]
+        self._index: dict[str, list[_Place]] = defaultdict(list)
+        self._seen: set[str] = set()
+        self._passed_over: dict[str, str] = {}
+
+    def find(self, written: str, split: str | None) -> str:
+        """The absolute path of the file, or where it was expected."""
+        name = written.replace("\\", "/")
+        if is_link := bool(re.match(r"(https?|file)://", name)):
+            name = unquote(urlsplit(name).path)
+        expected = [os.path.normpath(os.path.join(place, name)) for place in self._direct]  # noqa: PTH118
+        found = [path for path in dict.fromkeys(expected) if os.path.isfile(path)]  # noqa: PTH113
+        if not found and "\\" in written and os.path.isfile(literal := f"{self._direct[0]}/{written}"):  # noqa: PTH113
+            return literal
+        if not found:
+            # Without an extension, the name may be that of a folder of frames, or of a file that has one.
+            folders = [path for path in expected if path not in self._direct and os.path.isdir(path)]  # noqa: PTH112
+            found = folders if folders and "/" in name else list(dict.fromkeys(folders + self._look_up(name, split)))
+        if len(found) > 1 and len({os.path.realpath(path) for path in found}) > 1:
+            raise AmbiguousMediaError(
+                f"{written!r} matches {len(found)} files: {', '.join(sorted(found)[:5])}. "
+                "Write its path with the extension, remove one, or name the right folder with --media."
+            )
+        if found:
+            return found[0]
+        return f"{self._direct[-1]}/{name.rpartition('/')[2]}" if is_link else expected[0 if "/" in name else -1]
+
+    def _look_up(self, name: str, split: str | None) -> list[str]:
+        *parents, last = _folded(os.path.normpath(name)).split("/")
+        # A path from another machine, or into a folder that --media replaces, may have more parents than ours.
+        moved = self._media_given or bool(re.match(r"/|[A-Za-z]:/", name))
+        ranked = defaultdict(list)
+        for path, its_parents, depth in self._candidates(last, parents):
+            shared = _shared_ending(parents, its_parents)
+            if shared == len(parents) or (moved and (shared or depth == 0)):
+                its_splits = {split_within(parent) for parent in its_parents} - {None}
+                other_split = bool(split and its_splits and split not in its_splits)
+                file_name = path.rpartition(os.sep)[2]
+                respelt = name.rpartition("/")[2] not in (file_name, without_media_suffix(file_name))
+                ranked[-shared, other_split, respelt, depth].append(path)
+        return ranked[min(ranked)] if ranked else []
+
+    def _candidates(self, name: str, parents: list[str]) -> list[_Place]:
+        if not self._seen:
+            for depth, root in enumerate(self._roots):
+                self._add(str(root), (), depth)
+        if parents and (named := self._passed_over.pop(parents[0], None)):
+            self._add(named, (parents[0],), 1)
+        if not parents:
+            return self._index.get(name, [])
+        # Thousands of folders may each hold a `front.jpg`.
+        return list(dict.fromkeys(self._index.get(f"{parents[-1]}/{name}", []) + self._index.get(f"/{name}", [])))
+
+    def _add(self, folder: str, parents: tuple[str, ...], depth: int) -> None:
+        """Indexes each entry as `name`, as `parent/name` and, if it is at the top, as `/name`."""
+        prefixes = ["", *(f"{parent}/" for parent in parents[-1:]), *(["/"] if depth == 0 else [])]
+        for entry in visible_entries(folder, self._seen):
+            name, is_folder = _folded(readable_name(entry.name)), entry.is_dir()
+            if is_folder or has_media_suffix(name):
+                place = _Place(entry.path, parents, depth)
+                for prefix in prefixes:
+                    for key in {name, without_media_suffix(name)}:
+                        self._index[prefix + key].append(place)
+            if not is_folder:
+                continue
+            for_media = bool(_MEDIA_FOLDER.fullmatch(name))
+            if for_media or parents or self._search_all:
+                as_near = for_media and not self._media_given
+                self._add(entry.path, (*parents, name), depth + (not as_near))
+            else:
+                self._passed_over.setdefault(name, entry.path)
+
+
+def visible_entries(folder: str, seen: set[str]) -> list[os.DirEntry[str]]:
+    """In name order. `seen` stops a loop of links."""
+    real = os.path.realpath(folder)
+    if real in seen:
+        return []
+    seen.add(real)
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "~$"))]
+    except PermissionError:
+        return []
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def readable_name(name: str) -> str:
+    """A name from the file system, whose bytes Python leaves undecoded if they do not fit the locale."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def storable_path(path: str) -> str:
+    """Arrow cannot hold a path with undecoded bytes, so such a file is reached by a link in the cache."""
+    if path.isascii() or readable_name(path) == path:
+        return path
+    suffix = Path(path).suffix if has_media_suffix(path) else ""
+    link = (
+        cache_root().absolute()
+        / "links"
+        / (xxhash.xxh3_128_hexdigest(path.encode("utf-8", "surrogateescape")) + suffix)
+    )
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(path)
+    return str(link)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _shared_ending(first: list[str], second: tuple[str, ...]) -> int:
+    pairs = list(zip(reversed(first), reversed(second), strict=False))
+    return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))

@@ -1,0 +1,137 @@
+"""Parquet files and `datasets` objects as tables. Embedded media goes to the cache, a batch at a time."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from caption_common.atomic import new_file
+from dataset_scripts.cache.location import cache_root
+from dataset_scripts.tables.names import base_name, has_media_suffix
+from dataset_scripts.tables.table import Table, from_records
+
+_BATCH_ROWS = 64
+_SIGNATURES = {
+    ".jpg": rb"\xff\xd8",
+    ".png": rb"\x89PNG",
+    ".gif": rb"GIF8",
+    ".webp": rb"RIFF....WEBP",
+    ".avi": rb"RIFF....AVI ",
+    ".tif": rb"II\*\x00|MM\x00\*",
+    ".bmp": rb"BM",
+    ".avif": rb"....ftypavi[fs]",
+    ".mp4": rb"....ftyp",
+    ".webm": rb"\x1aE\xdf\xa3",
+}
+
+
+@dataclass(frozen=True)
+class StoredMedia:
+    """A cell that held a picture or clip: the name that came with it, and where it is now."""
+
+    name: str
+    path: str
+
+
+def read_parquet(path: Path) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+            features = described.get("info", {}).get("features", {})
+            return _table(str(path), "Parquet", file.iter_batches(_BATCH_ROWS), features)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        if getattr(error, "errno", None):
+            raise  # the disk or the cache, not the format
+        raise ValueError(f"{path} cannot be read as Parquet ({error}). Copy or export it again.") from None
+
+
+def read_dataset(dataset: Any, source: str) -> Table:
+    # In Arrow format nothing is decoded, so media keeps its bytes and clips need no torchcodec.
+    return _table(source, "datasets", dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features.to_dict())
+
+
+def _table(source: str, kind: str, batches: Iterable[Any], features: dict[str, Any]) -> Table:
+    class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
+
+    def records() -> Iterator[dict[str, Any]]:
+        for batch in batches:
+            for row in batch.to_pylist():
+                row.update({column: _with_names(row.get(column), features[column]) for column in class_names})
+                yield {column: _stored(cell) for column, cell in row.items()}
+
+    table = from_records(source, kind, enumerate(records(), start=1), "row")
+    table.class_names = class_names
+    return table
+
+
+def _class_names(feature: Any) -> list[str]:
+    """The names of the first `ClassLabel` at any depth in a feature."""
+    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        return feature["names"]
+    parts = feature.values() if isinstance(feature, dict) else feature if isinstance(feature, list) else ()
+    return next(filter(None, map(_class_names, parts)), [])
+
+
+def _with_names(cell: Any, feature: Any) -> Any:
+    if isinstance(cell, list):
+        return [_with_names(part, feature) for part in cell]
+    while isinstance(feature, list) or (isinstance(feature, dict) and "_type" in feature and "feature" in feature):
+        feature = feature[0] if isinstance(feature, list) else feature["feature"]
+    if isinstance(cell, dict) and isinstance(feature, dict):
+        return {key: _with_names(part, feature.get(key)) for key, part in cell.items()}
+    if isinstance(cell, int) and (names := _class_names(feature)):
+        return names[cell] if 0 <= cell < len(names) else None
+    return cell
+
+
+def stored_picture(picture: Any) -> str:
+    """The path of a PIL image's own file, or of a copy in the cache."""
+    import datasets
+
+    return _stored(datasets.Image().encode_example(picture)).path
+
+
+def _stored(cell: Any) -> Any:
+    if isinstance(cell, bytes):
+        if not _suffix(cell):
+            return _text_if_any(cell)
+        cell = {"bytes": cell, "path": None}
+    if not (isinstance(cell, dict) and cell.keys() == {"bytes", "path"}):
+        return cell
+    content, written = cell["bytes"], cell["path"] or ""
+    if content is None and (member := re.fullmatch(r"zip://(.+)::(.+)", written)) and Path(member[2]).is_file():
+        import fsspec
+
+        with fsspec.open(written) as file:
+            content, written = file.read(), member[1]
+    if content is None:
+        return StoredMedia(base_name(written), written) if written else None
+    digest = xxhash.xxh3_128_hexdigest(content)
+    suffix = _suffix(content) or (Path(written).suffix.lower() if has_media_suffix(written) else "")
+    path = cache_root().absolute() / "embedded" / digest[:2] / (digest + suffix)
+    if not path.exists() or path.stat().st_size != len(content):
+        with new_file(path, durable=False) as partial:
+            partial.write_bytes(content)
+    return StoredMedia(base_name(written) or path.name, os.fspath(path))
+
+
+def _suffix(content: bytes) -> str:
+    if b"\0" not in content[:64]:
+        return ""  # text, even if it starts with "BM"
+    return next((suffix for suffix, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), "")
+
+
+def _text_if_any(content: bytes) -> str | bytes:
+    """Some writers store strings without marking them as text."""
+    try:
+        return content.decode("utf-8")
+    except UnicodeDecodeError:
+        return content[:60]

@@ -1,0 +1,1 @@
+"""Gives the trainers one interface to our models and to those of transformers."""

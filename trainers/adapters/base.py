@@ -1,0 +1,109 @@
+"""All that the trainers ask of a model. They know nothing else about it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from modeling_captioning.hub_upload import upload_saved
+from trainers.adapters.rows import Rows
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Rollouts:
+    """Several captions for each input: as text to score, and as tokens to replay."""
+
+    texts: list[list[str]]
+    ended: list[list[bool]]
+    tokens: Tensors
+
+    def first(self, count: int) -> Tensors:
+        return {name: tensor[:, :count] for name, tensor in self.tokens.items()}
+
+
+class Adapter(ABC):
+    model: PreTrainedModel
+    processor: Any
+    # Names the column of defaults, such as learning rates, that suits the model: see `arguments.py`.
+    start = "scratch"
+    supervised_weight = 0.0
+    has_extra_tasks = False
+
+    @abstractmethod
+    def encode(self, dataset: Dataset) -> Rows: ...
+
+    @abstractmethod
+    def prepare_for(self, rows: Rows) -> None:
+        """Is called with the training rows before the first step."""
+
+    @abstractmethod
+    def backbone_parameters(self) -> list[nn.Parameter]: ...
+
+    @abstractmethod
+    def forward(
+        self,
+        wrapped: Callable[..., Any],
+        inputs: Tensors,
+        targets: Tensors | None,
+        replay: Tensors | None = None,
+        smoothing: float = 0.0,
+    ) -> ModelOutput:
+        """The `loss` of the targets, and the `log_probs` and `entropy` of the replayed captions.
+
+        Goes through the model as `Trainer` wrapped it; otherwise the gradients of several devices are not joined.
+        """
+
+    @abstractmethod
+    def roll_out(self, inputs: Tensors, samples: int, greedy: bool) -> Rollouts:
+        """Samples from exactly the distribution that `forward` differentiates, and then the greedy caption."""
+
+    @abstractmethod
+    def caption(self, inputs: Tensors) -> list[str]:
+        """Decodes as the saved model will."""
+
+    @abstractmethod
+    def set_decoding(self, changes: dict[str, Any]) -> str:
+        """Changes the model's generation config, and returns a phrase for it to stand beside a score."""
+
+    def for_validation(self, inputs: Tensors, targets: Tensors | None) -> tuple[Tensors, Tensors | None]:
+        """A batch in the form in which it is cheapest to caption and to take a loss of."""
+        return inputs, targets
+
+    def calibrate_objects(self, logits: Tensor, present: Tensor) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What a model card says about the model."""
+
+    @abstractmethod
+    def starting_weights(self) -> nn.Module:
+        """The part of the model that tells one run's start from another's."""
+
+    @abstractmethod
+    def record(self) -> dict[str, Any]:
+        """The record of the model's training so far."""
+
+    @abstractmethod
+    def attach_record(self, record: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def save(self, folder: Path | str) -> None:
+        """Writes the whole model folder."""
+
+    @abstractmethod
+    def save_checkpoint(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def load_checkpoint(self, folder: Path) -> None: ...
+
+    def push(self, repo_id: str, **options: Any) -> Any:
+        return upload_saved(self.save, repo_id, **options)

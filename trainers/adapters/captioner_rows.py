@@ -1,0 +1,80 @@
+"""A data set as this package's own models read it: features or pixels, word labels, tags and objects."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from accelerate import PartialState
+from datasets import Dataset
+from torch import Tensor
+
+from dataset_scripts.cache.features import cached_features
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.processing_captioning import IGNORED, CaptioningProcessor
+from trainers.adapters.rows import NOTABLE_SHARE, Rows, padded
+
+logger = logging.getLogger(__name__)
+
+
+class CaptionerRows(Rows):
+    def __init__(self, dataset: Dataset, model: Captioner, processor: CaptioningProcessor) -> None:
+        super().__init__(dataset)
+        self.processor = processor
+        labels = iter(processor.labels([caption for captions in self.captions for caption in captions]))
+        self.labels = [[next(labels) for _ in captions] for captions in self.captions]
+        self.tags = self._tag_labels(getattr(model.config, "tag_names", None))
+        self.object_counts = self._object_counts(getattr(model.config, "object_names", None))
+        frozen = not any(weight.requires_grad for weight in model.encoder.parameters())
+        self.features = cached_features(self.files, model, processor, PartialState()) if frozen else None
+
+    def inputs(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        if self.features is not None:
+            return {"features": self.features[rows]}
+        return self.processor.stack([self.processor.read(self.files[row]) for row in rows])
+
+    def targets(self, rows: Sequence[int], captions: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        chosen = list(zip(rows, captions, strict=True))
+        targets = {"labels": padded([[self.labels[row][index] for index in indices] for row, indices in chosen])}
+        if self.tags is not None:
+            targets["tag_labels"] = padded([[self.tags[row][index] for index in indices] for row, indices in chosen])
+        if self.object_counts is not None:
+            targets["object_counts"] = self.object_counts[list(rows)]
+        return targets
+
+    def _tag_labels(self, names: list[str] | None) -> list[list[list[int]]] | None:
+        if not names or "tags" not in self.dataset.column_names:
+            return None
+        index_of = {name: index for index, name in enumerate(names)}
+        rows = []
+        for captions, labels, tags in zip(self.captions, self.labels, self.dataset["tags"][:], strict=True):
+            by_token = map(self.processor.spread_over_tokens, captions, tags)
+            ids = [[index_of.get(tag, IGNORED) for tag in sequence] + [IGNORED] for sequence in by_token]
+            rows.append([sequence[: len(words)] for sequence, words in zip(ids, labels, strict=True)])
+        return rows
+
+    def _object_counts(self, names: list[str] | None) -> Tensor | None:
+        if not names or "objects" not in self.dataset.column_names:
+            return None
+        index_of = {name: index for index, name in enumerate(names)}
+        columns = [index_of.get(name) for name in self.dataset.features["objects"].feature.names]
+        cells = [
+            row * len(names) + column
+            for row, instances in enumerate(self.dataset["objects"][:])
+            for instance in instances or []
+            if (column := columns[instance]) is not None
+        ]
+        counts = torch.bincount(torch.tensor(cells, dtype=torch.long), minlength=len(self) * len(names))
+        return counts.view(len(self), -1).float()
+
+    def report_lost_text(self) -> None:
+        tokenizer = self.processor.tokenizer
+        end, unknown_token = tokenizer.eos_token_id, tokenizer.unk_token_id
+        labels = [sequence for row in self.labels for sequence in row]
+        cut = 100 * sum(sequence[-1] != end for sequence in labels) / len(labels)
+        unknown = 100 * sum(sequence.count(unknown_token) for sequence in labels) / sum(map(len, labels))
+        logger.log(
+            logging.WARNING if max(cut, unknown) > NOTABLE_SHARE else logging.INFO,
+            "%.1f%% of the training captions are cut at %d tokens (--max-caption-length raises that), and %.1f%% of "
+            "their tokens are unknown (for a new model, --min-count 1 or --tokenizer subword keeps them).",
+            *(cut, self.processor.max_caption_length, unknown),
+        )
