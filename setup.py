@@ -34,6 +34,7 @@ setup(
         "datasets>=5.2,<6",
         "evaluate>=0.4.6,<1",
         "filelock>=3.12",
+        "h5py>=3.12",
         "huggingface-hub>=2.8,<3",
         "jinja2>=3.1",
         "matplotlib>=3.9",

@@ -119,7 +119,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--only", nargs="+", choices=[*STEPS, "beam_5", "features", "scoring", "help"])
     args = parser.parse_args()
-    quiet_transformers()
     work = Workload(args.captions, args.work_dir, args.device)
     measures: dict[str, Callable[[], Figures]] = {
         **{name: partial(training_step, work, name, args.repeats) for name in STEPS},
@@ -131,7 +130,8 @@ def main() -> None:
         },
     }
     setting = {"device": args.device, "threads": torch.get_num_threads(), "torch": torch.__version__}
-    print(json.dumps(setting | {name: measures[name]() for name in args.only or measures}, indent=2))
+    with quiet_transformers():
+        print(json.dumps(setting | {name: measures[name]() for name in args.only or measures}, indent=2))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from captioner.captioning import CaptionOptions, caption, lines_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a picture, a clip, a folder of them, or a URL")
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="a picture, clip, folder or URL; with --features, an id"
+    )
     add_flags(parser, CaptionOptions)
 
 
@@ -20,5 +22,5 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.flush()
 
     is_silent = "json" not in args and ("output" in args or "sidecar" in args)
-    caption(**keywords(args), on_caption=None if is_silent else show)
+    caption(**keywords(args) | {"paths": args.paths or None}, on_caption=None if is_silent else show)
     return 0

@@ -25,6 +25,8 @@ def run(args: argparse.Namespace) -> int:
     if result := train(**keywords(args)):
         print(result)
         model = shlex.quote(result["model"])
-        print(f"\nThe model is in {model}. Next:\n  captioner caption --model {model} PATH...", file=sys.stderr)
-        print(f"  captioner evaluate --model {model} --data {shlex.quote(args.data)}", file=sys.stderr)
+        features = "".join(f" --features {shlex.quote(path)}" for path in getattr(args, "features", []))
+        print(f"\nThe model is in {model}. Next:", file=sys.stderr)
+        print(f"  captioner caption --model {model}{features or ' PATH...'}", file=sys.stderr)
+        print(f"  captioner evaluate --model {model} --data {shlex.quote(args.data)}{features}", file=sys.stderr)
     return 0

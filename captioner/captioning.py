@@ -12,10 +12,11 @@ from typing import Any
 from tqdm import tqdm
 
 from caption_common.messages import printable, quiet_transformers
-from caption_common.options import option, take_all
+from caption_common.options import flag, option, take_all
 from captioner.calls import PartlyFailedError, takes
 from captioner.predictions.pipelines import ModelOptions, load_pipeline
 from captioner.predictions.table_text import json_line
+from dataset_scripts.stored_features.locators import is_locator
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,9 @@ Record = dict[str, Any]
 
 @dataclass(kw_only=True)
 class CaptionOptions(ModelOptions):
+    features: tuple[str, ...] = option(
+        (), "stored features to caption, all or those whose ids are given; repeatable", "PATH", action="append"
+    )
     frames: bool = option(False, "read each folder as the frames of one clip")
     no_subfolders: bool = option(False, "take only the files directly in a folder")
     num_captions: int | None = option(None, "give the N best captions, with their scores", "N", least=1)
@@ -63,13 +67,14 @@ def lines_of(record: Record, as_json: bool) -> str:
 
 
 @takes(CaptionOptions)
-def caption(paths: Any, *, on_caption: Callable[[Record], None] | None = None, **keywords: Any) -> Captions:
+def caption(paths: Any = None, *, on_caption: Callable[[Record], None] | None = None, **keywords: Any) -> Captions:
     """Returns a `file` and a `caption` for each input, and gives each to `on_caption` as soon as it is known.
 
-    `paths` is a file, folder, URL or PIL image, a list of them, or a `Dataset`. A file that cannot be read does not
-    stop the others: a `ValueError` follows at the end, whose `result` holds their captions.
+    `paths` is a file, folder, URL or PIL image, a list of them, or a `Dataset`; with `features`, it is their ids.
+    A file that cannot be read does not stop the others: a `ValueError` follows at the end, whose `result` holds
+    their captions.
     """
-    from captioner.predictions.inputs import find_inputs, paths_in
+    from captioner.predictions.inputs import find_inputs, paths_in, stored_inputs
     from captioner.predictions.outputs import Outputs
 
     args, captions, failures = CaptionOptions(**take_all(keywords, CaptionOptions)[0]), Captions(), []
@@ -80,9 +85,18 @@ def caption(paths: Any, *, on_caption: Callable[[Record], None] | None = None, *
         with tqdm.external_write_mode(sys.stderr):
             logger.warning("%s", printable(message))
 
-    inputs = find_inputs(paths_in(paths), fail, args.frames, recursive=not args.no_subfolders, leave_out=args.explain)
-    outputs = Outputs(args, inputs)
-    pending = [file for file in inputs if not outputs.has(file)]
+    given = [] if paths is None else paths_in(paths)
+    if paths is None and not args.features:
+        raise ValueError("There is nothing to caption. Name pictures, clips or folders, or give --features.")
+    if inputs := stored_inputs(given, args.features):
+        for name in ("frames", "no_subfolders", "sidecar", "explain"):
+            if getattr(args, name):
+                raise ValueError(f"{flag(name)} is for pictures and clips, not for stored features. Leave it out.")
+    else:
+        files = find_inputs(given, fail, args.frames, recursive=not args.no_subfolders, leave_out=args.explain)
+        inputs = {file: file for file in files}
+    outputs = Outputs(args, list(inputs))
+    pending = {name: source for name, source in inputs.items() if not outputs.has(name)}
     if len(pending) < len(inputs):
         logger.info("Resuming: %d of %d files are done.", len(inputs) - len(pending), len(inputs))
     for record, draw in _captioned(args, pending, fail) if pending else []:
@@ -100,31 +114,39 @@ def caption(paths: Any, *, on_caption: Callable[[Record], None] | None = None, *
     return captions
 
 
-def _captioned(args: CaptionOptions, files: list[str], fail: Callable[[str], None]) -> Iterator[tuple[Record, Any]]:
+def _captioned(
+    args: CaptionOptions, files: dict[str, str], fail: Callable[[str], None]
+) -> Iterator[tuple[Record, Any]]:
     """Each file's record, and a function that draws its explanation."""
     from captioner.predictions.explanations import draw_explanation
 
     with quiet_transformers():
         options, pipe = args.decoding(), load_pipeline(args)
+    reads_features = getattr(getattr(pipe, "processor", None), "feature_size", None)
+    if not reads_features and any(map(is_locator, files.values())):
+        raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
+    if args.explain and reads_features:
+        raise ValueError("--explain draws on a picture, and this model reads stored features. Leave it out.")
     if args.explain and not hasattr(pipe.model, "explain"):
         raise ValueError("--explain draws attention, which only an MLAIC model has. Train one with --model mlaic.")
     best = {"num_return_sequences": args.num_captions, "return_scores": True} if args.num_captions else {}
     if args.num_captions and not (args.num_beams or args.do_sample):
         options["num_beams"] = max(args.num_captions, pipe.model.generation_config.num_beams or 1)
     interval = 0.1 if sys.stderr.isatty() else 30
-    readable = _read(pipe, tqdm(files, unit="file", mininterval=interval, disable=len(files) == 1), fail)
+    readable = _read(pipe, tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) == 1), fail)
     while batch := dict(islice(readable, args.batch_size)):
         results = pipe(list(batch.values()), batch_size=args.batch_size, **options, **best)
         for (file, frames), candidates in zip(batch.items(), results, strict=True):
             yield _record(file, candidates, scored=bool(best)), partial(draw_explanation, pipe, frames, **options)
 
 
-def _read(pipe: Any, files: Iterable[str], fail: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+def _read(pipe: Any, files: Iterable[tuple[str, str]], fail: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    from dataset_scripts.stored_features.reading import read_features
     from modeling_captioning.media import MediaError
 
-    for file in files:
+    for file, source in files:
         try:
-            yield file, pipe.preprocess(file)
+            yield file, pipe.preprocess(read_features(source) if is_locator(source) else source)
         except MediaError as error:
             fail(f"{file}: {error.reason}")
 

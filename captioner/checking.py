@@ -9,9 +9,10 @@ from caption_common.messages import printable
 from caption_common.options import option, take_all
 from caption_metrics.tokenizers import split_captions, suggest_tokenizer
 from captioner.calls import Result, takes
-from dataset_scripts.checking import check_data, describe_copies
+from dataset_scripts.checking import check_data, describe_copies, describe_problems
 from dataset_scripts.readers.annotations import read_source
 from dataset_scripts.readers.items import Annotations, ReadOptions
+from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import some
 
 logger = logging.getLogger(__name__)
@@ -29,20 +30,18 @@ def check(data: Any, **keywords: Any) -> Result:
 
     read_options, own = take_all(keywords, ReadOptions, CheckOptions)
     annotations = read_source(data, ReadOptions(**read_options), for_training=True)
+    checked = check_data(to_datasets(annotations))
     result: dict[str, Any] = {
         "splits": {
             split: {"items": len(items), "captions": sum(len(item.captions) for item in items)}
             for split, items in annotations.splits.items()
         },
-        **asdict(check_data(to_datasets(annotations))),
+        **asdict(checked),
         "detected": _detected(annotations),
     }
     if problems := result["problems"]:
-        logger.warning(
-            "%s of the media files cannot be used, such as %s. Repair them, name their folder with --media, "
-            "or train with --skip-unusable.",
-            *(f"{len(problems):,}", some([problems[0]["file"]])),
-        )
+        count, remedy = describe_problems(checked.problems)
+        logger.warning("%s, such as %s. %s, or train with --skip-unusable.", count, some([problems[0]["file"]]), remedy)
     return Result(result, "\n".join(map(printable, _report(result))), CheckOptions(**own).json)
 
 
@@ -62,6 +61,17 @@ def _detected(annotations: Annotations) -> dict[str, Any]:
         "scoring_tokenizer": tokenizer,
         "object_classes": len(annotations.object_names),
         "items_with_objects": sum(item.objects is not None for item in items),
+        **({"features": _features([item.file for item in items])} if is_locator(items[0].file) else {}),
+    }
+
+
+def _features(files: list[str]) -> dict[str, Any]:
+    from dataset_scripts.stored_features.reading import Summary, summarise
+
+    usable = [summary for summary in summarise(files).values() if isinstance(summary, Summary)]
+    return {
+        "widths": sorted({one.width for one in usable}),
+        "vectors_per_item": _spread([one.regions for one in usable]),
     }
 
 
@@ -71,12 +81,15 @@ def _spread(values: list[int]) -> dict[str, float] | None:
 
 def _report(result: dict[str, Any]) -> list[str]:
     found = result["detected"]
+    features = found.get("features", {})
     facts = {
         "Format": found["format"],
         "Read from": some(found["sources"]),
         "Columns": "; ".join(f"{role}: {', '.join(names)}" for role, names in found["columns"].items()),
         "Captions per item": _range(found["captions_per_item"]),
         f"{found['length_unit'].capitalize()} per caption": _range(found["caption_length"]),
+        "Feature width": some(list(map(str, features.get("widths", [])))),
+        "Vectors per item": _range(features.get("vectors_per_item")),
         "Scoring tokenizer": found["scoring_tokenizer"],
         "Objects": found["object_classes"]
         and f"{found['object_classes']:,} classes; {found['items_with_objects']:,} items labelled",

@@ -50,7 +50,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
     from dataset_scripts.supertags import add_supertags
-    from trainers.adapters.rows import with_captions
+    from trainers.adapters.rows import require_fitting_inputs, with_captions
     from trainers.adapting import adapter_for
     from trainers.validation import validate, validation_loader
 
@@ -60,6 +60,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     # `load_captions` would take a lone split for training data.
     own_split = split_named(str(source.split)) if hasattr(source, "column_names") and hasattr(source, "split") else None
     data = load_captions({own_split: source} if own_split else source, **unneeded | read_options)
+    require_fitting_inputs(pipe.model, data)
     training_run = adapter.record().get("run", {})
     split, rows, training = choose_split(
         data, source, args.model or "the model", args.split, training_run, bool(args.write_predictions)

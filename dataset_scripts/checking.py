@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from dataset_scripts.cache.file_digests import file_digests, file_stamp
 from dataset_scripts.cache.memory import Memory
+from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import some
 
 logger = logging.getLogger(__name__)
@@ -54,10 +55,8 @@ def require_usable(data: Any, skip_unusable: bool) -> tuple[Any, dict[str, int]]
         lines = [f"  {problem.file}: {problem.reason}" for problem in report.problems[:_PROBLEMS_NAMED]]
         if len(report.problems) > _PROBLEMS_NAMED:
             lines.append(f"  and {len(report.problems) - _PROBLEMS_NAMED:,} more, which `captioner check` lists")
-        raise ValueError(
-            "\n".join([f"{len(report.problems):,} of the media files cannot be used:", *lines])
-            + "\nRepair them, name their folder with --media, or leave them out with --skip-unusable."
-        )
+        count, remedy = describe_problems(report.problems)
+        raise ValueError("\n".join([f"{count}:", *lines, f"{remedy}, or leave them out with --skip-unusable."]))
     for split, names in report.without_captions.items():
         logger.warning("%s: no captions for %s of its items: %s.", split, f"{len(names):,}", some(names))
     if report.in_two_splits:
@@ -79,15 +78,40 @@ def require_usable(data: Any, skip_unusable: bool) -> tuple[Any, dict[str, int]]
             kept[split] = rows.select(good, keep_in_memory=True) if skipped[split] else rows
     if unusable and not kept:
         first = report.problems[0]
+        if is_locator(first.file):
+            raise ValueError(f"No input's features are usable; for one, {first.file}: {first.reason}.")
         raise ValueError(f"No media file is usable; for one, {first.file}: {first.reason} Is --media the right folder?")
     return type(data)(kept), skipped
+
+
+def input_digests(files: list[str]) -> list[str]:
+    """Of the content of media files, or of stored features."""
+    if not any(map(is_locator, files)):
+        return file_digests(files)
+    from dataset_scripts.stored_features.reading import feature_digests  # This imports torch.
+
+    return feature_digests(files)
 
 
 def describe_copies(copies: dict[str, list[str]]) -> str:
     return " = ".join(f"{file} ({split})" for split, files in copies.items() for file in files)
 
 
+def describe_problems(problems: list[Problem]) -> tuple[str, str]:
+    """How many inputs cannot be used, and the remedy."""
+    if is_locator(problems[0].file):
+        return f"The features of {len(problems):,} of the inputs cannot be used", "Repair them"
+    remedy = "Repair them, name their folder with --media or their stored features with --features"
+    return f"{len(problems):,} of the media files cannot be used", remedy
+
+
 def _problems(files: list[str]) -> list[Problem]:
+    if any(map(is_locator, files)):
+        from dataset_scripts.stored_features.reading import feature_faults
+
+        if media := [file for file in files if not is_locator(file)]:
+            raise ValueError(f"Some inputs are stored features, and some are media: {some(media, 3)}. Give one kind.")
+        return [Problem(*fault) for fault in feature_faults(files).items()]
     problems = []
     # Another release may judge files differently.
     with Memory(f"usable-{version('captioner')}") as memory:
@@ -117,7 +141,9 @@ def _fault(file: str) -> str | None:
 
 
 def _in_two_splits(files: dict[str, list[str]], usable: list[str]) -> list[dict[str, list[str]]]:
-    digests = dict(zip(usable, file_digests(usable), strict=True))
+    # Equal features need not come from one picture, so only an entry that is listed twice counts.
+    by_entry = bool(usable) and is_locator(usable[0])
+    digests = dict(zip(usable, usable if by_entry else file_digests(usable), strict=True))
     places: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for split, its_files in files.items():
         for file in its_files:

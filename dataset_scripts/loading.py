@@ -16,8 +16,10 @@ def load_captions(source: Any, **options: Any) -> DatasetDict:
     The splits are those of `train`, `validation` and `test` that have rows. A row is one picture or clip: `id`,
     `file` (an absolute path) and `captions`, and where the data has them `objects` and `group`.
 
-    Options: `media`, `file_column`, `caption_column`, `split_column`, `group_column`, `objects_column`,
-    `instances`, `coco_year`, `encoding`, `sheet` and `data_config`.
+    With stored features, `file` says where they are.
+
+    Options: `media`, `features`, `file_column`, `caption_column`, `split_column`, `group_column`,
+    `objects_column`, `instances`, `coco_year`, `encoding`, `sheet` and `data_config`.
     """
     return to_datasets(read_source(source, ReadOptions(**options), for_training=True))
 

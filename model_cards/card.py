@@ -9,20 +9,26 @@ from model_cards.stock_usage import stock_usage
 from modeling_captioning.architectures import ARCHITECTURES, architecture_of
 from modeling_captioning.hub_upload import MODEL_PLACEHOLDER
 from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.portable_code import our_base
 
 _TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
 _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
 LABEL_SOURCES = {"objects": "Object labels", "tags": "Source of the model-labelled supertags"}
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _USAGE = f"""```python
-from transformers import pipeline
+{{imports}}
 
-captioner = pipeline("image-captioning", model="{MODEL_PLACEHOLDER}", trust_remote_code=True)
-print(captioner("photo.jpg")[0]["generated_text"])
+captioner = pipeline({{task}}model="{MODEL_PLACEHOLDER}"{{trust}})
+print(captioner({{example}})[0]["generated_text"])
 ```
 
+"""
+_WITH_REMOTE_CODE = """\
 This runs the Python files in this repository, and needs `transformers`, `torch` and `pillow`, and `av` for video
 files. With the `captioner` package installed, `modeling_captioning.pipeline(model)` does the same without them."""
+_WITH_OWN_CODE = """\
+The architecture's code is not in this repository. Install the `captioner` package, and pass the model's class to
+`modeling_captioning.register_architecture` first."""
 
 Record = dict[str, Any]
 
@@ -35,8 +41,18 @@ def render_card(record: Record) -> str:
         summary = f"This is {as_text(model['base_model'])}, fine-tuned to caption pictures with {objectives}."
     else:
         architecture = ARCHITECTURES.get(architecture_of(model["architecture"]) or "", Captioner)
-        title, summary, usage = architecture.card_title, architecture.card_summary, _USAGE
-        summary += f" It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}."
+        # A subclass is no longer what its parent's words describe.
+        title = vars(architecture).get("card_title", Captioner.card_title)
+        summary = vars(architecture).get("card_summary", Captioner.card_summary)
+        usage = _usage(model, is_portable=our_base(architecture) is architecture)
+        if _has_no_backbone(model):
+            summary += (
+                f" It has no backbone, and cannot read pictures: an input is one or more vectors of "
+                f"{model['feature_size']:,} numbers, made as its training features were. It was trained with "
+                f"{objectives}."
+            )
+        else:
+            summary += f" It reads its input with {as_text(model['backbone'])}, and was trained with {objectives}."
     sections = [
         f"---\n{yaml.safe_dump(_metadata(record, title), sort_keys=False)}---",
         f"# {title}",
@@ -54,6 +70,19 @@ def render_card(record: Record) -> str:
         _limits(record),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _has_no_backbone(model: Record) -> bool:
+    return "feature_size" in model
+
+
+def _usage(model: Record, is_portable: bool) -> str:
+    imports, example = f"from {'transformers' if is_portable else 'modeling_captioning'} import pipeline", '"photo.jpg"'
+    if _has_no_backbone(model):
+        imports, example = f"import numpy as np\n{imports}", 'np.load("features.npy")'
+    task, trust = ('"image-captioning", ', ", trust_remote_code=True") if is_portable else ("", "")
+    code = _USAGE.format(imports=imports, task=task, trust=trust, example=example)
+    return code + (_WITH_REMOTE_CODE if is_portable else _WITH_OWN_CODE)
 
 
 def _metadata(record: Record, title: str) -> Record:
@@ -164,7 +193,10 @@ def _limits(record: Record) -> str:
     ]
     if model.get("tokenizer") == "word":
         limits.append(f"It writes in lower case, without punctuation, from a vocabulary of {model['vocabulary']:,}.")
-    limits.append(f"It uses the {included}'s weights, so the {included}'s licence applies, as do the data's terms.")
+    if _has_no_backbone(model):
+        limits.append("Features from another extractor give wrong captions and no error. The data's terms apply.")
+    else:
+        limits.append(f"It uses the {included}'s weights, so the {included}'s licence applies, as do the data's terms.")
     return "\n".join(f"- {limit}" for limit in limits)
 
 

@@ -6,6 +6,7 @@ from .loading import pipeline
 from .modeling_base import Captioner
 from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 from .modeling_mlaic import MlaicConfig, MlaicForConditionalGeneration
+from .modeling_transformer import TransformerCaptionerConfig, TransformerCaptionerForConditionalGeneration
 from .processing_captioning import CaptioningProcessor
 
 __all__ = [
@@ -16,9 +17,12 @@ __all__ = [
     "LstmCaptionerForConditionalGeneration",
     "MlaicConfig",
     "MlaicForConditionalGeneration",
+    "TransformerCaptionerConfig",
+    "TransformerCaptionerForConditionalGeneration",
     "pipeline",
     "register_architecture",
 ]
 
 register_architecture("lstm", LstmCaptionerForConditionalGeneration)
 register_architecture("mlaic", MlaicForConditionalGeneration)
+register_architecture("transformer", TransformerCaptionerForConditionalGeneration)

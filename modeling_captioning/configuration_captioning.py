@@ -30,7 +30,8 @@ class CaptionerConfig(PreTrainedConfig):
     Args:
         vision_config: The backbone's configuration, or a dict of it.
         backbone_name: Where the backbone's weights came from, for the model card.
-        feature_size: Channels of the backbone's output.
+        stored_features: The model has no backbone, and reads features that were computed elsewhere.
+        feature_size: Channels of the backbone's output, or of the stored features.
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
         stage_sizes: Channels of each stage, if the feature joins several stages of the backbone.
         train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
@@ -47,6 +48,7 @@ class CaptionerConfig(PreTrainedConfig):
     format_version: int = FORMAT_VERSION
     vision_config: Any = None
     backbone_name: str | None = None
+    stored_features: bool = False
     feature_size: int = 2048
     pooling: Literal["pooler", "first", "mean"] = "pooler"
     stage_sizes: list[int] | None = None
@@ -73,7 +75,7 @@ class CaptionerConfig(PreTrainedConfig):
         if self.shared_embedding is None:
             self.shared_embedding = self.embedding_size == self.hidden_size
         self._refuse_impossible_values()
-        if not isinstance(self.vision_config, PreTrainedConfig):
+        if not self.stored_features and not isinstance(self.vision_config, PreTrainedConfig):
             self.vision_config = _backbone_config(**(self.vision_config or {"model_type": "resnet"}))
         super().__post_init__(**kwargs)
 
@@ -91,6 +93,8 @@ class CaptionerConfig(PreTrainedConfig):
     def _refuse_impossible_values(self) -> None:
         if self.shared_embedding and self.embedding_size != self.hidden_size:
             raise ValueError("shared_embedding needs embedding_size to equal hidden_size. Change one, or set it False.")
+        if self.stored_features and (self.train_backbone or self.vision_config is not None):
+            raise ValueError("A model of stored features has no backbone. Leave out train_backbone and vision_config.")
         for name, value in vars(self).items():
             if name.endswith("dropout") and not 0 <= value < 1:
                 raise ValueError(f"{name} is {value}, but it is a probability: use at least 0 and less than 1.")
@@ -100,6 +104,11 @@ class CaptionerConfig(PreTrainedConfig):
                 raise ValueError(f"{name} is {value}, but it must be above 0.")
             if name.endswith("_weight") and value < 0:
                 raise ValueError(f"{name} is {value}, but a loss weight must be 0 or more.")
+
+    @property
+    def attends(self) -> bool:
+        """Whether the decoder reads each region of an input, or only their summary."""
+        return hasattr(self, "grid_size")
 
     @property
     def banned_token_ids(self) -> list[int]:

@@ -105,7 +105,7 @@ class FolderModel(PreTrainedModel):
             (folder / name).write_bytes(content)
 
     def freeze_as_configured(self) -> None:
-        self.encoder.backbone.requires_grad_(self.config.train_backbone)
+        self.encoder.requires_grad_(self.config.train_backbone)
 
     def save_pretrained(
         self, save_directory: str | Path, is_main_process: bool = True, push_to_hub: bool = False, **kwargs: Any
@@ -138,7 +138,8 @@ class FolderModel(PreTrainedModel):
             }
             pipeline = {"impl": code_reference(CaptioningPipeline), "pt": ["AutoModelForImageTextToText"]}
             self.config.custom_pipelines = {TASK: pipeline}
-        self.config.vision_config._name_or_path = ""
+        if not self.config.stored_features:
+            self.config.vision_config._name_or_path = ""
 
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:
         """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""

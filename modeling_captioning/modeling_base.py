@@ -23,7 +23,7 @@ from .losses import target_log_probs
 from .model_folder import FolderModel
 from .processing_captioning import CaptioningProcessor
 from .teacher_forcing import is_present, read_captions, unroll_stepwise
-from .vision import Standardizer, VisionEncoder, probe_backbone
+from .vision import NoBackbone, Standardizer, VisionEncoder, probe_backbone
 
 # Gives a probability of exactly zero, and unlike -inf can be multiplied by it. It fits float16.
 _NEVER = -1e4
@@ -52,6 +52,13 @@ class GeneratedCaptions(ModelOutput):
     tags: Tensor | None = None  # (batch * captions, steps)
 
 
+def masked_mean(features: Tensor, mask: Tensor | None) -> Tensor:
+    """(inputs, regions, channels) to (inputs, channels), over the regions that `mask` keeps."""
+    if mask is None:
+        return features.mean(1)
+    return features.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
+
+
 class Captioner(FolderModel, GenerationMixin):
     """A backbone, a decoder and an output layer. An architecture defines `start` and `advance`."""
 
@@ -67,10 +74,11 @@ class Captioner(FolderModel, GenerationMixin):
 
     def __init__(self, config: CaptionerConfig) -> None:
         super().__init__(config)
-        backbone = build_backbone(config.vision_config, with_pooler=config.pooling == "pooler")
-        self.encoder = VisionEncoder(
-            backbone, config.pooling, getattr(config, "grid_size", None), bool(config.stage_sizes)
-        )
+        self.encoder: Any = NoBackbone()
+        if not config.stored_features:
+            backbone = build_backbone(config.vision_config, with_pooler=config.pooling == "pooler")
+            grid_size = getattr(config, "grid_size", None)
+            self.encoder = VisionEncoder(backbone, config.pooling, grid_size, bool(config.stage_sizes))
         self.standardizer = Standardizer(config.feature_size, config.stage_sizes)
         if not config.shared_embedding:
             self.word_embedding = nn.Embedding(config.vocab_size, config.embedding_size)
@@ -91,15 +99,26 @@ class Captioner(FolderModel, GenerationMixin):
         grid = hasattr(cls.config_class, "grid_size")
         pool_stages = settings.pop("pool_stages", False)
         found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid, pool_stages)
-        tokenizer = processor.tokenizer
-        special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos", "unk")}
-        known = {"backbone_name": portable_name(backbone), "vocab_size": len(tokenizer), **special, **found}
-        config = cls.config_class(vision_config=vision.config, **{**known, **settings})
+        found |= {"vision_config": vision.config, "backbone_name": portable_name(backbone)}
         # Built as `from_pretrained` will build it, so that both have the same weights.
-        model = cls(config)
+        model = cls._untrained(processor, found | settings)
         kept = model.encoder.backbone.state_dict()
         model.encoder.backbone.load_state_dict({name: w for name, w in vision.state_dict().items() if name in kept})
-        del special["unk_token_id"]
+        return model
+
+    @classmethod
+    def for_features(cls, processor: CaptioningProcessor, **settings: Any) -> Self:
+        """An untrained captioner with no backbone, for a processor from `CaptioningProcessor.for_features`."""
+        if processor.feature_size is None:
+            raise ValueError("This processor reads pixels. Make one with CaptioningProcessor.for_features.")
+        return cls._untrained(processor, {"stored_features": True, "feature_size": processor.feature_size} | settings)
+
+    @classmethod
+    def _untrained(cls, processor: CaptioningProcessor, settings: dict[str, Any]) -> Self:
+        tokenizer = processor.tokenizer
+        special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
+        vocabulary = {"vocab_size": len(tokenizer), "unk_token_id": tokenizer.unk_token_id, **special}
+        model = cls(cls.config_class(**vocabulary | settings))
         model.generation_config = GenerationConfig(
             max_new_tokens=processor.max_caption_length + 1, min_new_tokens=1, **cls.default_decoding, **special
         )
@@ -126,8 +145,12 @@ class Captioner(FolderModel, GenerationMixin):
     gradient_checkpointing_enable = activation_checkpointing_enable
     gradient_checkpointing_disable = activation_checkpointing_disable
 
-    def start(self, features: Tensor) -> DecoderState:
-        """The state before the first word, one row per input."""
+    def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
+        """The state before the first word, one row per input.
+
+        If the config has a `grid_size`, `features` is (inputs, regions, channels), and `mask` (inputs, regions), if
+        any, is False for padding. If not, it is (inputs, channels).
+        """
         raise NotImplementedError
 
     def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
@@ -176,12 +199,27 @@ class Captioner(FolderModel, GenerationMixin):
             return features.clamp(-limit, limit).half()
         return features
 
-    def _features(self, pixel_values: Tensor | None, image_sizes: Tensor | None, features: Tensor | None) -> Tensor:
-        if features is not None and pixel_values is None:
-            return features
-        if features is None and pixel_values is not None:
-            return self.encode(pixel_values, image_sizes)
-        raise ValueError("Pass either pixel_values or features.")
+    def start_from(
+        self, pixel_values: Tensor | None, image_sizes: Tensor | None, features: Tensor | None, mask: Tensor | None
+    ) -> DecoderState:
+        if pixel_values is not None and features is None:
+            features = self.encode(pixel_values, image_sizes)
+        elif pixel_values is not None or features is None:
+            raise ValueError("Pass either pixel_values or features.")
+        features, mask = self.as_decoder_reads(features, mask)
+        return self.start(features) if mask is None else self.start(features, mask)
+
+    def as_decoder_reads(self, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A decoder that attends takes a lone vector as one region. One that does not takes the mean region."""
+        if features.ndim not in (2, 3) or features.shape[-1] != self.config.feature_size:
+            raise ValueError(
+                f"features has the shape {tuple(features.shape)}, but this model reads (batch, "
+                f"{self.config.feature_size}) or (batch, regions, {self.config.feature_size})."
+            )
+        if features.ndim == 2:
+            return (features[:, None] if self.config.attends else features), None
+        mask = None if mask is None else mask.bool()
+        return (features, mask) if self.config.attends else (masked_mean(at_least_float32(features), mask), None)
 
     def forward(
         self,
@@ -194,10 +232,13 @@ class Captioner(FolderModel, GenerationMixin):
         rollout: Tensor | None = None,
         rollout_tags: Tensor | None = None,
         label_smoothing: float = 0.0,
+        feature_mask: Tensor | None = None,
     ) -> CaptionerOutput:
         """The supervised loss of `labels`, the log-probability of a `rollout`, or both.
 
         Args:
+            features: In place of pixels, (batch, channels) or (batch, regions, channels).
+            feature_mask: (batch, regions), False or 0 for padding.
             labels: Tokens to predict, (batch, steps) or (batch, captions, steps), padded with -100.
             tag_labels: A supertag for each label, or -100.
             object_counts: Instances of each category, (batch, categories).
@@ -211,7 +252,7 @@ class Captioner(FolderModel, GenerationMixin):
             tag_labels = None if tag_labels is None else tag_labels.view_as(labels)
         results: Tensors = {}
         with nullcontext() if rollout is None else self.without_dropout():
-            state = self.start(self._features(pixel_values, image_sizes, features))
+            state = self.start_from(pixel_values, image_sizes, features, feature_mask)
             readouts = read_captions(self, state, (labels, tag_labels), (rollout, rollout_tags))
             if labels is not None:
                 results |= self.supervise(state, readouts[0], labels, tag_labels, object_counts, label_smoothing)
@@ -266,11 +307,13 @@ class Captioner(FolderModel, GenerationMixin):
         *,
         samples: int,
         greedy: bool,
+        feature_mask: Tensor | None = None,
     ) -> Decoded:
         """Samples from exactly the distribution that `forward` differentiates, and then the greedy caption."""
         steps = resolve_options(self.generation_config, None, {})["max_new_tokens"]
         with self.without_dropout():
-            return decode(self, self.start(self._features(pixel_values, image_sizes, features)), steps, samples, greedy)
+            state = self.start_from(pixel_values, image_sizes, features, feature_mask)
+            return decode(self, state, steps, samples, greedy)
 
     @torch.no_grad()
     def generate(
@@ -280,6 +323,7 @@ class Captioner(FolderModel, GenerationMixin):
         *,
         image_sizes: Tensor | None = None,
         features: Tensor | None = None,
+        feature_mask: Tensor | None = None,
         input_ids: Tensor | None = None,
         **options: Any,
     ) -> Tensor | GeneratedCaptions:
@@ -288,7 +332,7 @@ class Captioner(FolderModel, GenerationMixin):
             raise ValueError("This model takes no prompt: input_ids may hold only the start token.")
         options = resolve_options(self.generation_config, generation_config, options)
         with self.without_dropout():
-            found = run_decoder(self, self.start(self._features(pixel_values, image_sizes, features)), options)
+            found = run_decoder(self, self.start_from(pixel_values, image_sizes, features, feature_mask), options)
         sequences = functional.pad(found.words.flatten(0, 1), (1, 0), value=self.config.bos_token_id)
         if not options["return_dict_in_generate"]:
             return sequences

@@ -50,7 +50,7 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             self.skip = nn.Linear(config.hidden_size, config.hidden_size)
         self.post_init()
 
-    def start(self, features: Tensor) -> DecoderState:
+    def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
         """The encoder: c_0 = W x + b, and h_0 = tanh(c_0)."""
         x = self.feature_dropout(self.standardizer(features) * self.config.feature_scale)  # (inputs, channels)
         cell = self.projection(x).to(x.dtype)  # (inputs, hidden)

@@ -17,7 +17,7 @@ from .layers_linear import Linear
 from .layers_objects import ObjectClassifier, ObjectGate, words_naming
 from .layers_recurrent import LSTMCell, at_least_float32
 from .losses import object_margin_loss
-from .modeling_base import Captioner
+from .modeling_base import Captioner, masked_mean
 from .processing_captioning import IGNORED, CaptioningProcessor
 from .teacher_forcing import is_present, read_captions
 
@@ -95,15 +95,17 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             self.object_gate = ObjectGate(h2_size, len(config.object_names), config.object_words)
         self.post_init()
 
-    def start(self, features: Tensor) -> DecoderState:
+    def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
         """What depends on the image alone."""
         grid = self.standardizer(features)  # z_1 to z_L, Eq. 1: (inputs, cells, channels)
-        mean = self.feature_dropout(grid.mean(1))  # (inputs, channels)
+        mean = self.feature_dropout(masked_mean(grid, mask))  # (inputs, channels)
         context = {
             "grid": grid,
             "keys": self.attention_key(grid),  # (inputs, cells, attention)
             "mean_gates": self.mean_to_gates(mean),  # (inputs, 4 * h1)
         }
+        if mask is not None:
+            context["padding"] = ~mask
         if self.config.object_names:
             context["object_logits"] = self.object_classifier(mean)  # (inputs, categories)
         h1 = grid.new_zeros(len(grid), self.config.attention_lstm_size)
@@ -128,6 +130,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         # Its state picks the cells to look at.
         query = self.attention_query(h1)  # (captions, attention)
         scores = attention_scores(state.context["keys"], query, state.inputs, self.attention_score.weight[0])  # Eq. 5
+        if "padding" in state.context:
+            scores = scores.masked_fill(state.per_caption("padding"), -torch.inf)
         weights = scores.softmax(-1)  # (captions, cells)
         attended = state.ungroup(state.group_by_input(weights) @ state.context["grid"])  # Eq. 4: (captions, channels)
 
@@ -185,9 +189,13 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         **settings: Any,
     ) -> Self:
         """As for the LSTM captioner. `object_names` and `tag_names` switch the two extra tasks on."""
-        if object_names:
-            settings.update(object_names=list(object_names), object_words=words_naming(object_names, processor))
-        return super().from_backbone(backbone, processor, **settings)
+        return super().from_backbone(backbone, processor, object_names=object_names, **settings)
+
+    @classmethod
+    def _untrained(cls, processor: CaptioningProcessor, settings: dict[str, Any]) -> Self:
+        if names := settings.pop("object_names", None):
+            settings |= {"object_names": list(names), "object_words": words_naming(names, processor)}
+        return super()._untrained(processor, settings)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -195,14 +203,20 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             module.reset_parameters()
 
     @torch.no_grad()
-    def explain(self, features: Tensor, words: Tensor, tags: Tensor | None) -> Tensors:
-        """For captions (inputs, captions, steps): `attention` (..., rows, columns) and `object_probabilities`."""
+    def explain(
+        self, features: Tensor, words: Tensor, tags: Tensor | None, feature_mask: Tensor | None = None
+    ) -> Tensors:
+        """For captions (inputs, captions, steps): `object_probabilities`, and `attention` (..., rows, columns).
+
+        Stored features form no grid, so their `attention` is (..., regions).
+        """
         with self.without_dropout():
-            state = self.start(features)
+            state = self.start_from(None, None, features, feature_mask)
             (readout,) = read_captions(self, state, (words, tags))
+        attention = torch.zeros(*words.shape, readout["attention"].shape[1], device=words.device)
+        attention[is_present(self, words)] = readout["attention"].float()
         side = self.config.grid_size
-        seen = {"attention": torch.zeros(*words.shape, side, side, device=words.device)}
-        seen["attention"][is_present(self, words)] = readout["attention"].float().view(-1, side, side)
+        seen = {"attention": attention if self.config.stored_features else attention.unflatten(-1, (side, side))}
         if self.config.object_names:
             seen["object_probabilities"] = self.object_classifier.probabilities(state.context["object_logits"])
         return seen

@@ -20,7 +20,7 @@ Captions = list[dict[str, Any]]
 
 
 class CaptioningPipeline(Pipeline):
-    """Captions pictures and clips.
+    """Captions pictures and clips; or, with a model of stored features, arrays (channels,) or (regions, channels).
 
     One input gives `[{"generated_text": ...}]`, a list gives a list of those, and a generator or data set gives an
     iterator. A call takes `batch_size`, generation arguments such as `num_beams`, and:
@@ -28,7 +28,8 @@ class CaptioningPipeline(Pipeline):
         return_scores: adds each caption's `score`.
         return_tags: adds `tokens` and their `tags` (MLAIC).
         return_objects: adds `objects`, each category's probability, highest first (MLAIC).
-        return_attention: adds `tokens` and `attention`, an array of (tokens, rows, columns) (MLAIC).
+        return_attention: adds `tokens` and `attention`, an array of (tokens, rows, columns), or for stored features
+            (tokens, regions) (MLAIC).
     """
 
     _load_processor = True
@@ -61,7 +62,8 @@ class CaptioningPipeline(Pipeline):
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but it must be 1 or more.")
         readers = num_workers or self._num_workers or 1
-        if isinstance(inputs, list | tuple):
+        is_one_vector = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], int | float)
+        if isinstance(inputs, list | tuple) and not is_one_vector:
             return list(self._stream(inputs, batch_size, readers, options))
         if _is_stream(inputs):
             return self._stream(inputs, batch_size, readers, options)
@@ -75,20 +77,22 @@ class CaptioningPipeline(Pipeline):
 
     def preprocess(self, source: Any) -> Any:
         if isinstance(source, Mapping) and not {"path", "bytes"} & source.keys():
-            column = next((name for name in _INPUT_COLUMNS if name in source), None)
+            columns = ("features", *_INPUT_COLUMNS) if self.processor.feature_size else _INPUT_COLUMNS
+            column = next((name for name in columns if name in source), None)
             if column is None:
-                raise ValueError(f"A row needs one of the columns {_INPUT_COLUMNS}, but it has {list(source)}.")
+                raise ValueError(f"A row needs one of the columns {columns}, but it has {list(source)}.")
             source = source[column]
         return self.processor.read(source)
 
-    def _forward(self, pixels: dict[str, torch.Tensor], **options: Any) -> list[Captions]:
+    def _forward(self, batch: dict[str, torch.Tensor], **options: Any) -> list[Captions]:
         scores, tags, objects, attention = (options.pop(name, False) for name in _EXTRAS)
-        features = self.model.encode(**pixels)
-        output = self.model.generate(features=features, **{**options, "return_dict_in_generate": True})
+        inputs = batch if "features" in batch else {"features": self.model.encode(**batch)}
+        features = inputs["features"]
+        output = self.model.generate(**inputs, **{**options, "return_dict_in_generate": True})
         shape = (len(features), -1, output.sequences.shape[1] - 1)
         words = output.sequences[:, 1:].reshape(shape)
         tag_ids = None if output.tags is None else output.tags.reshape(shape)
-        seen = self.model.explain(features, words, tag_ids) if objects or attention else {}
+        seen = self.model.explain(**inputs, words=words, tags=tag_ids) if objects or attention else {}
 
         results: list[Captions] = [[] for _ in features]
         for row, (text, score) in enumerate(

@@ -13,6 +13,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from .backbones import IMAGENET_MEAN, IMAGENET_STD, preprocessing_of
 from .media import read_frames
+from .media_features import read_vectors, stack_vectors
 from .portable_code import save_code
 from .vocabulary import build_tokenizer, length_limit
 from .words import word_spans
@@ -36,6 +37,7 @@ class CaptioningProcessor(ProcessorMixin):
         resize: `square` stretches an input; `longest_side` keeps its shape.
         num_frames: Frames taken from a clip, evenly in time.
         max_caption_length: Tokens of a caption that are trained on.
+        feature_size: If set, inputs are stored features with this many channels, and not pictures or clips.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class CaptioningProcessor(ProcessorMixin):
         image_std: Sequence[float] = IMAGENET_STD,
         num_frames: int = 8,
         max_caption_length: int = 20,
+        feature_size: int | None = None,
     ) -> None:
         if resize not in ("square", "longest_side"):
             raise ValueError(f"resize is {resize!r}, but it must be 'square' or 'longest_side'.")
@@ -56,7 +59,7 @@ class CaptioningProcessor(ProcessorMixin):
                 raise ValueError(f"{name} is {value!r}, but it must be a whole number of 1 or more.")
         self.image_size, self.resize, self.num_frames = image_size, resize, num_frames
         self.image_mean, self.image_std = list(image_mean), list(image_std)
-        self.max_caption_length = max_caption_length
+        self.max_caption_length, self.feature_size = max_caption_length, feature_size
         super().__init__(tokenizer)
 
     @classmethod
@@ -74,10 +77,29 @@ class CaptioningProcessor(ProcessorMixin):
         `tokenizer` is `word` (lower case, no punctuation) or `subword` (text as typed). `min_count` and
         `max_caption_length` default from the captions. Other `settings` are those of the constructor.
         """
+        return cls._from_captions(captions, tokenizer, min_count, preprocessing_of(backbone) | settings)
+
+    @classmethod
+    def for_features(
+        cls,
+        feature_size: int,
+        captions: Iterable[str | Sequence[str]],
+        *,
+        tokenizer: str = "word",
+        min_count: int | None = None,
+        **settings: Any,
+    ) -> "CaptioningProcessor":
+        """As `from_backbone`, for stored features of `feature_size` channels."""
+        return cls._from_captions(captions, tokenizer, min_count, {"feature_size": feature_size} | settings)
+
+    @classmethod
+    def _from_captions(
+        cls, captions: Iterable[str | Sequence[str]], tokenizer: str, min_count: int | None, settings: dict[str, Any]
+    ) -> "CaptioningProcessor":
         texts = [text for entry in captions for text in ([entry] if isinstance(entry, str) else entry)]
         if not texts:
             raise ValueError("There are no training captions to build a vocabulary from.")
-        processor = cls(build_tokenizer(texts, tokenizer, min_count), **{**preprocessing_of(backbone), **settings})
+        processor = cls(build_tokenizer(texts, tokenizer, min_count), **settings)
         if "max_caption_length" not in settings:
             processor.max_caption_length = length_limit([len(ids) for ids in processor.token_ids(texts)])
         return processor
@@ -90,13 +112,16 @@ class CaptioningProcessor(ProcessorMixin):
         captions: str | Sequence[str] | None = None,
         return_tensors: str = "pt",
         padding: bool | str = True,
+        features: Any = None,
     ) -> BatchFeature:
-        """Model inputs for a picture or clip, or a list of them; with `captions`, also their `labels`.
+        """Model inputs for a picture, a clip or `features`, or a list of them; with `captions`, also `labels`.
 
         `text` is there for the `image-text-to-text` pipeline, and must be empty: these models take no prompt.
         """
         inputs: dict[str, Tensor] = {}
-        sources = images if images is not None else videos
+        sources = next((given for given in (images, videos, features) if given is not None), None)
+        if features is not None and not self.feature_size:
+            raise ValueError("This processor reads pictures and clips, not stored features.")
         if sources is not None:
             listed = sources if isinstance(sources, list | tuple) else [sources]
             inputs.update(self.stack([self.read(source) for source in listed]))
@@ -110,8 +135,10 @@ class CaptioningProcessor(ProcessorMixin):
             inputs["labels"] = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, labels)), True, IGNORED)
         return BatchFeature(inputs, tensor_type=return_tensors)
 
-    def read(self, source: Any) -> Frames:
-        """Decodes and resizes one picture or clip."""
+    def read(self, source: Any) -> Any:
+        """Decodes and resizes one picture or clip, or checks one input's stored features."""
+        if self.feature_size:
+            return read_vectors(source, self.feature_size)
         if isinstance(source, Frames):
             return source
         frames = read_frames(source, self.num_frames, self._resized)
@@ -125,8 +152,10 @@ class CaptioningProcessor(ProcessorMixin):
             width, height = (max(shortest, round(side * self.image_size / max(frame.size))) for side in frame.size)
         return frame.resize((width, height), Image.Resampling.BICUBIC)
 
-    def stack(self, inputs: Sequence[Frames]) -> dict[str, Tensor]:
-        """A normalised batch. Among clips, a picture is a clip that stands still."""
+    def stack(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        """A normalised batch of what `read` gave. Among clips, a picture is a clip that stands still."""
+        if self.feature_size:
+            return stack_vectors(inputs)
         frames, height, width, _ = np.max([item.pixels.shape for item in inputs], axis=0)
         canvas = np.zeros((len(inputs), frames, height, width, 3), dtype=np.float32)
         for row, item in enumerate(inputs):
@@ -180,10 +209,12 @@ class CaptioningProcessor(ProcessorMixin):
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["pixel_values", "image_sizes"]
+        return ["features", "feature_mask"] if self.feature_size else ["pixel_values", "image_sizes"]
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "auto_map": {"AutoProcessor": "processing_captioning.CaptioningProcessor"}}
+        unused = self.pixel_settings() if self.feature_size else ["feature_size"]
+        settings = {name: value for name, value in super().to_dict().items() if name not in unused}
+        return {**settings, "auto_map": {"AutoProcessor": "processing_captioning.CaptioningProcessor"}}
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> list[str]:
         save_code(CaptioningProcessor, save_directory)

@@ -133,6 +133,13 @@ class VisionEncoder(nn.Module):
         return height // patch, width // patch
 
 
+class NoBackbone(nn.Module):
+    """The encoder of a model that reads stored features."""
+
+    def forward(self, *_: Any) -> Tensor:
+        raise ValueError("This model was trained on stored features, and has no backbone for pixels. Pass features.")
+
+
 @torch.no_grad()
 def probe_backbone(
     backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool, pool_stages: bool

@@ -62,6 +62,7 @@ def small(tmp_path_factory, tiny_backbone):
     folder = tmp_path_factory.mktemp("recipes")
     (folder / "lstm.yaml").write_text(RECIPE % "")
     (folder / "mlaic.yaml").write_text(RECIPE % ", attention_lstm_size: 14, attention_size: 10" + "model: mlaic")
+    (folder / "transformer.yaml").write_text(RECIPE % ", num_heads: 2, feed_forward_size: 20" + "model: transformer")
     return lambda kind="lstm": ["--recipe", folder / f"{kind}.yaml", "--backbone", tiny_backbone]
 
 
@@ -84,26 +85,32 @@ def shapes(shapes_folder):
 
 @pytest.fixture(scope="session")
 def make_model(tiny_backbone):
-    """Makes a small untrained captioner, the same one for the same arguments."""
+    """Makes a small untrained captioner, the same one for the same arguments. With no backbone, it reads 6 channels."""
     import torch
 
     from modeling_captioning import (
         CaptioningProcessor,
         LstmCaptionerForConditionalGeneration,
         MlaicForConditionalGeneration,
+        TransformerCaptionerForConditionalGeneration,
     )
 
     def make(kind, captions, backbone=tiny_backbone, seed=0, processor_settings=None, **settings):
-        processor = CaptioningProcessor.from_backbone(
-            backbone, captions, **{"min_count": 1, **(processor_settings or {})}
-        )
+        build = CaptioningProcessor.from_backbone if backbone else CaptioningProcessor.for_features
+        processor = build(backbone or 6, captions, **{"min_count": 1, **(processor_settings or {})})
         sizes = {"embedding_size": 12, "hidden_size": 16}
         model_class = LstmCaptionerForConditionalGeneration
         if kind == "mlaic":
             model_class = MlaicForConditionalGeneration
             sizes |= {"attention_lstm_size": 14, "attention_size": 10, "tag_embedding_size": 6}
             sizes |= {"object_names": ["circle", "red square", "zebra"], "tag_names": ["N", "N/N", "NP/N"]}
+        if kind == "transformer":
+            model_class = TransformerCaptionerForConditionalGeneration
+            sizes |= {"num_heads": 2, "feed_forward_size": 20}
+            sizes |= {"residual_dropout": 0.0} if settings.get("dropout") == 0 else {}
         torch.manual_seed(seed)
+        if backbone is None:
+            return model_class.for_features(processor, **{**sizes, **settings})
         return model_class.from_backbone(backbone, processor, **{**sizes, **settings})
 
     return make

@@ -1,4 +1,7 @@
 import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -32,3 +35,20 @@ def test_all_model_code_travels_with_a_saved_model(tmp_path):
         save_code(model_class, tmp_path)
     left = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py") if not (tmp_path / file.name).exists()}
     assert left == {"__init__.py", "architectures.py", "loading.py", "bundled.py"}
+
+
+def test_no_modules_or_subpackages_import_each_other():
+    files = [file.relative_to(ROOT) for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    modules = {".".join(file.with_suffix("").parts).removesuffix(".__init__"): file for file in files}
+    graph = defaultdict(set)
+    for module, file in modules.items():
+        for node in ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), ".".join(file.parent.parts))
+                names = [own if (own := f"{source}.{alias.name}") in modules else source for alias in node.names]
+                for other in modules.keys() & names:
+                    graph[module].add(other)
+                    if (theirs := modules[other].parent) != file.parent and theirs.parent == file.parent.parent:
+                        graph[file.parent].add(theirs)
+    assert len(graph) > 100
+    TopologicalSorter(graph).prepare()

@@ -1,14 +1,20 @@
 """Expands the paths given to `captioner caption` into the inputs to caption."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from dataset_scripts.readers.columns import files_in
+from dataset_scripts.readers.columns import files_in, id_column_for
+from dataset_scripts.readers.feature_column import with_feature_column
+from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.stored_features.locators import Locator, is_locator, parse_locator
+from dataset_scripts.stored_features.matching import FeatureIndex
 from dataset_scripts.tables.arrow import read_dataset, stored_picture
+from dataset_scripts.tables.table import Table
 from modeling_captioning.media import MEDIA_SUFFIXES
 from modeling_captioning.media_clips import natural_order
 from modeling_captioning.media_streams import is_url
@@ -19,11 +25,37 @@ def paths_in(given: Any) -> list[str]:
     if isinstance(given, Mapping):
         return [path for split in given.values() for path in paths_in(split)]
     if hasattr(given, "column_names"):
-        return files_in(read_dataset(given, "the data set"))
+        return _inputs_of(read_dataset(given, "the data set"))
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if strays := [one for one in listed if not isinstance(one, str | os.PathLike | Image.Image)]:
         raise ValueError(f"Cannot caption this {type(strays[0]).__name__}. Give paths, or use captioner.pipeline().")
     return [stored_picture(one) if isinstance(one, Image.Image) else os.fspath(one) for one in listed]
+
+
+def _inputs_of(table: Table) -> list[str]:
+    column = with_feature_column(table, ReadOptions(), Path.cwd()).file_column
+    if column is None:
+        return files_in(table)
+    ids = id_column_for(table, column, table.columns)
+    return [
+        str(Locator(str(row[ids] if ids else number), Path(row[column].path if row[column] else ""), is_own_file=True))
+        for number, row in enumerate(table.rows)
+    ]
+
+
+def stored_inputs(given: Sequence[str], features: Sequence[str]) -> dict[str, str]:
+    """Where the features of each id are. Empty if the inputs are files."""
+    located = [parse_locator(one) for one in dict.fromkeys(given) if is_locator(one)]
+    if features:
+        index = FeatureIndex(features)
+        if given:
+            return {name: str(index.find([name])) for name in given}
+        located = index.locators
+    inputs = {locator.id: str(locator) for locator in located}
+    if len(inputs) < len(located):
+        twice = Counter(locator.id for locator in located).most_common(1)[0][0]
+        raise ValueError(f"Several stored features have the id {twice!r}. Caption one file or split at a time.")
+    return inputs
 
 
 def find_inputs(

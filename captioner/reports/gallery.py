@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from captioner.reports.findings import Findings
+from dataset_scripts.stored_features.locators import is_locator
 from model_cards.record import portable_id
 from modeling_captioning.media import MediaError, read_frames
 
@@ -52,7 +53,9 @@ def gallery_of(findings: Findings) -> Gallery | None:
 
 
 def _thumbnail(file: str) -> str | None:
-    """As a data URL; None if the file has gone."""
+    """As a data URL; empty for stored features, and None if the file has gone."""
+    if is_locator(file):
+        return ""
     try:
         picture = read_frames(file, 1)[0].copy()
     except MediaError:

@@ -21,7 +21,7 @@ from captioner.studies.folder import Json
 from captioner.studies.grid import OBJECTIVES, Cell
 from dataset_scripts.checking import require_usable
 from dataset_scripts.selection import keep_inputs
-from trainers.adapters.rows import with_captions
+from trainers.adapters.rows import require_fitting_inputs, with_captions
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
         logger.info("With --data, the report also has test scores, rewards and pictures.")
     else:
         data = read_data(source, read_options, settings)
+        require_fitting_inputs(load_trained(folder).model, data)
         findings.split, rows, _ = choose_split(data, source, folder, args.split, begun)
         usable, _ = require_usable(DatasetDict({findings.split: rows}), settings.skip_unusable)
         rows = keep_inputs(with_captions(usable[findings.split], findings.split), args.max_inputs, SUBSET_SEED)

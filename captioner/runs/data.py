@@ -17,7 +17,7 @@ from dataset_scripts.supertags import add_supertags
 from model_cards.card import LABEL_SOURCES
 from model_cards.record import portable_id
 from trainers.adapters.base import Adapter
-from trainers.adapters.rows import with_captions
+from trainers.adapters.rows import require_fitting_inputs, with_captions
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ def read_data(source: Any, read_options: dict[str, Any], settings: Settings) -> 
 
 def training_data(data: DatasetDict, settings: Settings, start: Adapter | None) -> tuple[DatasetDict, Facts]:
     """The training and validation splits, and what the record says of them."""
+    if start:
+        require_fitting_inputs(start.model, data)
     earlier_run = start.record().get("run", {}) if start else {}
     data, facts = _select_data(data, settings, earlier_run)
     if settings.model == "mlaic":

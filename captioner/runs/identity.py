@@ -9,7 +9,7 @@ from datasets import DatasetDict
 
 from captioner.runs.settings import Settings
 from dataset_scripts.cache.features import weights_digest
-from dataset_scripts.cache.file_digests import file_digests
+from dataset_scripts.checking import input_digests
 from modeling_captioning.backbones import portable_name
 from trainers.adapters.base import Adapter
 
@@ -36,7 +36,7 @@ def data_identity(data: DatasetDict, start: Adapter) -> dict[str, str]:
     for split in ("train", "validation"):
         rows = data[split]
         columns = {name: rows[name][:] for name in ("captions", "objects", "tags") if name in rows.column_names}
-        for name, values in {"media files": file_digests(rows["file"][:]), **columns}.items():
+        for name, values in {"media files": input_digests(rows["file"][:]), **columns}.items():
             digests[f"{split} {name}"] = xxhash.xxh3_64_hexdigest(json.dumps(values).encode())
     return digests
 

@@ -1,6 +1,7 @@
 """Merges three layers into the settings of one run: the defaults, a recipe, and the flags or keywords."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from caption_common.options import flag, take
@@ -26,6 +27,7 @@ _ONE_STAGE = {
     **{name: ("rl", name) for name in GPC_FIELDS - XE_FIELDS},
 }
 _FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
+_PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "train_backbone")
 STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
 _MLAIC_ONLY = ("objects", "detector", "syntax", "tag_file")
 
@@ -95,8 +97,8 @@ def resolve_settings(flags: Layer, init_model: str | None = None, defaults: Laye
     for layer in (_checked_recipe(model, defaults), recipe, flags):
         _apply(layer, settings)
     if init_model not in (None, model):
-        kind = "a transformers" if init_model == STOCK else f"an {init_model}"
-        raise ValueError(f"--init {settings.init} is {kind} model, not {model}. Leave out --init, --model or --recipe.")
+        kind = "a model of transformers" if init_model == STOCK else f"a model of the architecture {init_model}"
+        raise ValueError(f"--init {settings.init} is {kind}, not {model}. Leave out --init, --model or --recipe.")
     if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
         settings.objective = "scst"
     _refuse_contradictions(settings, flags)
@@ -126,7 +128,23 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         raise ValueError("With these epochs, nothing would be trained. Raise --xe-epochs or --rl-epochs.")
     if not settings.init and "xe" not in settings.stages:
         raise ValueError("RL cannot start from random weights. Raise --xe-epochs, or give an XE model with --init.")
-    if not settings.init and not settings.backbone:
-        raise ValueError(
-            "This recipe names no backbone. Give --backbone, such as a folder from `captioner convert-i3d`."
-        )
+
+
+def for_inputs(settings: Settings, flags: Layer, stored_features: bool) -> Settings:
+    """Once the data is read: with stored features, flags for pixels are refused, and a recipe's are left out."""
+    if not stored_features:
+        if not settings.init and not settings.backbone:
+            raise ValueError(
+                "This recipe names no backbone. Give --backbone, such as a folder from `captioner convert-i3d`, or "
+                "--features."
+            )
+        return settings
+    for name in (*_PIXELS_ONLY, "backbone_learning_rate"):
+        if flags.get(name):
+            raise ValueError(f"{flag(name)} would have no effect: stored features need no backbone. Leave it out.")
+    if settings.objects == "detector":
+        raise ValueError("--objects detector needs pictures. With stored features, use --objects labels or nouns.")
+    unused = ("backbone_learning_rate", "pool_stages")
+    sections = {name: {k: v for k, v in getattr(settings, name).items() if k not in unused} for name in SECTIONS}
+    changes: Layer = dict.fromkeys(_PIXELS_ONLY) | sections
+    return replace(settings, **changes)

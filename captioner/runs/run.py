@@ -17,9 +17,11 @@ from captioner.runs.data import read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
 from captioner.runs.identity import data_identity, settings_identity
+from captioner.runs.layers import for_inputs
 from captioner.runs.settings import Settings
 from captioner.runs.stages import TRAINERS, fit_epochs_to_data, stage_arguments
 from captioner.runs.start import load_start, new_model, settings_for, start_of
+from dataset_scripts.stored_features.locators import has_stored_features
 from trainers import CaptionTrainingArguments
 from trainers.adapters.base import Adapter
 from trainers.resumable import checkpoints_in
@@ -48,14 +50,15 @@ def run_training(
         if name != "xe" or warm_up is None
     }
     processes = PartialState()
-    identity: dict[str, Any] = {"settings": settings_identity(settings)}
-    folder.refuse_other_run(identity)
     hub = _hub_options(settings, output)
     if hub and processes.is_main_process:
         check_can_push(hub["repo_id"], hub["private"], hub["token"])
 
     with processes.main_process_first():
         data = source if read_options is None else read_data(source, read_options, settings)
+        settings = for_inputs(settings, flags, has_stored_features(data))
+        identity: dict[str, Any] = {"settings": settings_identity(settings)}
+        folder.refuse_other_run(identity)
         data, facts = training_data(data, settings, start)
         model = start or new_model(settings, data["train"], processes.device.type == "cpu")
         identity["data"] = data_identity(data, model)

@@ -22,7 +22,7 @@ _task = partial(option, group="MLAIC's extra tasks")
 class Settings:
     """`xe` and `rl` hold each stage's training arguments, and its global `batch_size`."""
 
-    model: str = _what("lstm", "the architecture, such as lstm or mlaic", "NAME")
+    model: str = _what("lstm", "the architecture: lstm, mlaic or transformer", "NAME")
     objective: Literal["xe", "scst", "gpc"] = _what("gpc", "what follows the XE warm-up, if anything")
     backbone: str | None = _what(None, "a transformers vision model or folder (default: microsoft/resnet-50)", "ID")
     init: str | None = _what(None, "go on from a captioner of ours or of transformers; RL then skips XE", "MODEL")

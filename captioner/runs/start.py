@@ -1,6 +1,7 @@
 """Makes the model that a run starts from."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from transformers import set_seed
 from captioner.runs.defaults import former_defaults
 from captioner.runs.layers import STOCK_ONLY, resolve_settings
 from captioner.runs.settings import STOCK, Settings
+from dataset_scripts.stored_features.locators import has_stored_features
+from dataset_scripts.stored_features.reading import read_features
 from modeling_captioning import CaptioningProcessor
 from modeling_captioning.architectures import ARCHITECTURES
 from modeling_captioning.backbones import optional_file, portable_name
@@ -25,18 +28,23 @@ from trainers.adapters.captioner import CaptionerAdapter
 logger = logging.getLogger(__name__)
 
 _INPUTS_SAMPLED, _RARELY = 5000, 0.05
-_PROCESSOR_SETTINGS = ("min_count", "max_caption_length", "image_size", "resize", "num_frames")
+_PROCESSOR_SETTINGS = ("tokenizer", "min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
 
 def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Adapter:
-    backbone = str(settings.backbone)
+    architecture = ARCHITECTURES[settings.model]
     chosen = {name: value for name in _PROCESSOR_SETTINGS if (value := getattr(settings, name)) is not None}
-    processor = CaptioningProcessor.from_backbone(
-        backbone, train["captions"][:], tokenizer=settings.tokenizer, **chosen
-    )
+    if is_stored := has_stored_features(train):
+        width = read_features(train[0]["file"]).shape[1]
+        logger.info("The inputs are stored features of %d channels, so no backbone or pixel setting is used.", width)
+        processor = CaptioningProcessor.for_features(width, train["captions"][:], **chosen)
+        build = architecture.for_features
+    else:
+        processor = CaptioningProcessor.from_backbone(str(settings.backbone), train["captions"][:], **chosen)
+        build = partial(architecture.from_backbone, str(settings.backbone))
     config = former_defaults(settings, "architecture") | {"train_backbone": bool(settings.train_backbone)}
     if settings.model == "mlaic":
-        if settings.train_backbone is None:
+        if settings.train_backbone is None and not is_stored:
             config["train_backbone"] = not on_cpu
             if on_cpu:
                 logger.info(
@@ -48,7 +56,7 @@ def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Adapter:
             config["tag_names"] = sorted({tag for row in train["tags"][:] for tags in row for tag in tags} - {""})
     set_seed(settings.seed)
     try:
-        model = ARCHITECTURES[settings.model].from_backbone(backbone, processor, **{**config, **settings.architecture})
+        model = build(processor, **config | settings.architecture)
     except StrictDataclassError as error:
         raise ValueError(f"The architecture's settings are not valid: {error}") from error
     set_decoding(model, former_defaults(settings, "decoding"))
@@ -105,7 +113,7 @@ def load_start(source: str | Path, settings: Settings) -> Adapter:
 
 
 def _adjusted(model: Captioner, settings: Settings) -> Captioner:
-    if settings.train_backbone is not None:
+    if settings.train_backbone is not None and not model.config.stored_features:
         model.config.train_backbone = settings.train_backbone
         model.freeze_as_configured()
     if settings.max_caption_length:

@@ -13,6 +13,7 @@ from datasets import DatasetDict
 from caption_metrics.scoring import choose_tokenizer
 from captioner.runs.data import SUBSET_SEED, read_data, source_name, training_data
 from captioner.runs.identity import differences, settings_identity
+from captioner.runs.layers import for_inputs
 from captioner.runs.run import run_training
 from captioner.runs.settings import Settings
 from captioner.runs.stages import stage_arguments
@@ -21,9 +22,9 @@ from captioner.studies.cell_result import captions_of, load_trained, noise_of, s
 from captioner.studies.folder import Json, Run, StudyFolder
 from captioner.studies.grid import Cell
 from captioner.studies.schedule import Job
-from dataset_scripts.cache.file_digests import file_digests
-from dataset_scripts.checking import require_usable
+from dataset_scripts.checking import input_digests, require_usable
 from dataset_scripts.selection import hold_out, keep_inputs
+from dataset_scripts.stored_features.locators import has_stored_features
 from trainers import CaptionTrainingArguments
 from trainers.adapters.rows import with_captions
 from trainers.rewards import split_reward
@@ -38,7 +39,9 @@ class Experiment:
         self.flags, self.defaults = flags, defaults
         self.settings = settings_for({**flags, "objective": "gpc"}, defaults)
         self.start = start_of(self.settings)
-        data, _ = require_usable(read_data(source, read_options, self.settings), self.settings.skip_unusable)
+        data = read_data(source, read_options, self.settings)
+        self.settings = for_inputs(self.settings, flags, has_stored_features(data))
+        data, _ = require_usable(data, self.settings.skip_unusable)
         if "train" not in data:
             raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
         training = with_captions(data["train"], "training")
@@ -54,7 +57,8 @@ class Experiment:
         self.tokenizer = choose_tokenizer(self.settings.xe.get("scoring_tokenizer", "auto"), references)
 
     def cell_settings(self, cell: Cell) -> Settings:
-        return settings_for(cell.flags(self.flags), self.defaults)
+        flags = cell.flags(self.flags)
+        return for_inputs(settings_for(flags, self.defaults), flags, has_stored_features(self.data))
 
     def arguments(self, cell: Cell) -> CaptionTrainingArguments:
         settings = self.cell_settings(cell)
@@ -72,7 +76,7 @@ class Experiment:
         """Makes the folder this study's, or refuses it."""
         digests = {
             f"{name} inputs or captions": xxhash.xxh3_64_hexdigest(
-                json.dumps([file_digests(rows["file"][:]), rows["captions"][:]]).encode()
+                json.dumps([input_digests(rows["file"][:]), rows["captions"][:]]).encode()
             )
             for name, rows in {**self.data, "scored": self.scored}.items()
         }

@@ -17,6 +17,7 @@ from dataset_scripts.readers.instances import add_instances
 from dataset_scripts.readers.items import Annotations, Credit, Item, Part, ReadOptions
 from dataset_scripts.readers.media_search import AmbiguousMediaError, MediaSearch, readable_name, storable_path
 from dataset_scripts.readers.registry import read_file
+from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import SPLITS, split_named, without_media_suffix
 
 
@@ -43,6 +44,8 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
     media = _absolute(options.media) if options.media else None
     if media and for_training and not media.is_dir():
         raise FileNotFoundError(f"--media {options.media} is not a folder. Name the folder that holds the media.")
+    if media and options.features:
+        raise ValueError("--features takes the place of the pictures or clips in --media. Give one of them.")
     parts, data_folder = _read_parts(source, options)
     if options.named_columns and not any(part.columns for part in parts):
         raise ValueError(
@@ -52,12 +55,15 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
     if not any(part.items for part in parts):
         raise ValueError(f"{parts[0].source} lists no pictures or clips. It needs a file name and a caption for each.")
     instance_files = add_instances(parts, options, look_beside=for_training)
-    searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
-    for part in parts:
-        _locate(part, searches[part.folder], strict=for_training)
+    if not options.features:
+        searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
+        for part in parts:
+            _locate(part, searches[part.folder], strict=for_training)
     items = [item for part in parts for item in part.items]
     if options.split_column is None and not any(item.split for item in items):
         _split_by_folder(items, media or parts[0].folder)
+    if options.features:
+        _locate_features(items, options)
     splits = _merged(items)
     _make_ids_unique(splits)
     if any("group" in part.columns for part in parts):
@@ -105,6 +111,8 @@ def _read_parts(source: Any, options: ReadOptions) -> tuple[list[Part], Path | N
 
 def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
     for item in part.items:
+        if is_locator(item.file):
+            continue
         try:
             item.file = search.find(item.file, item.split)
             if strict:
@@ -115,6 +123,15 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
             item.file = str(part.folder / item.file)
         except ValueError as error:
             raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _locate_features(items: list[Item], options: ReadOptions) -> None:
+    from dataset_scripts.stored_features.matching import FeatureIndex  # This imports torch.
+
+    index = FeatureIndex(options.feature_paths)
+    for item in items:
+        item.file = str(index.find([item.id, item.file], item.split))
+    index.require_a_match([item.id for item in items])
 
 
 def _split_by_folder(items: list[Item], root: Path) -> None:

@@ -8,9 +8,8 @@ from itertools import islice
 from typing import Any
 
 from dataset_scripts.readers.items import ReadOptions
-from dataset_scripts.tables.arrow import StoredMedia
 from dataset_scripts.tables.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain, some, split_named
-from dataset_scripts.tables.table import Table
+from dataset_scripts.tables.table import StoredArray, StoredMedia, Table
 
 logger = logging.getLogger(__name__)
 
@@ -55,15 +54,24 @@ def choose_columns(table: Table, options: ReadOptions) -> Columns:
         # Rows that load_captions gave come back unchanged.
         id_column, group = "id", group or ("group" if "group" in free and options.group_column is None else None)
     elif _holds_media(table, file):
-        names = [column for column in free if _is_plain(table, column)]
-        id_column = next(iter(_matching(names, FILE_COLUMN) + _matching(names, _MEDIA_ID)), None)
+        id_column = id_column_for(table, file, free)
     return Columns(file, captions, id_column, split, group, objects)
+
+
+def id_column_for(table: Table, embedded: str, free: list[str]) -> str | None:
+    """The column that names the inputs which another column holds."""
+    names = [column for column in free if _is_plain(table, column)]
+    found = _matching(names, FILE_COLUMN) + _matching(names, _MEDIA_ID)
+    # A picture comes with a name, and an array does not.
+    if _mostly(table, embedded, lambda cell: isinstance(cell, StoredArray)):
+        found += _matching(names, ID_COLUMN)
+    return next(iter(found), None)
 
 
 def files_in(table: Table) -> list[str]:
     """For a table that need have no captions."""
     column = _file_column(table, table.columns)
-    return [getattr(row[column], "path", None) or str(row[column]) for row in table.rows]
+    return [getattr(row.get(column), "path", None) or str(row.get(column)) for row in table.rows]
 
 
 def _named(table: Table, name: str | None, flag: str) -> str | None:

@@ -18,7 +18,10 @@ class ReadOptions:
     """The keyword arguments of `load_captions`; docs/data.md describes them."""
 
     media: PathName | None = _option("where the pictures or clips are (default: beside the annotations)", "FOLDER")
-    file_column: str | None = _option("the column of file names, ids or embedded media", "NAME")
+    features: tuple[str, ...] | PathName | None = _option(
+        "stored features in place of media: a folder, .npz, HDF5 or TSV; repeatable", "PATH", action="append"
+    )
+    file_column: str | None = _option("the column of file names, ids, embedded media or features", "NAME")
     caption_column: tuple[str, ...] | str | None = _option(
         "the column of captions; repeatable", "NAME", action="append"
     )
@@ -32,6 +35,10 @@ class ReadOptions:
     encoding: str | None = _option("the encoding of text files, such as cp1251", "NAME")
     sheet: str | None = _option("the sheet of a workbook", "NAME")
     data_config: str | None = _option("the subset of a Hub data set", "NAME")
+
+    @property
+    def feature_paths(self) -> list[PathName]:
+        return [self.features] if isinstance(self.features, str | os.PathLike) else list(self.features or ())
 
     @property
     def caption_columns(self) -> list[str]:

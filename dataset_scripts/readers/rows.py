@@ -8,13 +8,14 @@ from typing import Any
 
 from dataset_scripts.readers.cells import captions_in, objects_in, split_in
 from dataset_scripts.readers.columns import Columns, NoCaptionsError, choose_columns
+from dataset_scripts.readers.feature_column import with_feature_column
 from dataset_scripts.readers.format import AnnotationFile, Format
 from dataset_scripts.readers.items import Item, Part, ReadOptions
-from dataset_scripts.tables.arrow import StoredMedia
+from dataset_scripts.stored_features.locators import Locator
 from dataset_scripts.tables.json_files import from_json
 from dataset_scripts.tables.names import plain, some, without_caption_number
 from dataset_scripts.tables.reading import read_table
-from dataset_scripts.tables.table import Table, cell_text, checked_text
+from dataset_scripts.tables.table import StoredArray, StoredMedia, Table, cell_text, checked_text
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
     if not table.rows:
         raise NoCaptionsError(f"{table.source} has no rows. It needs a file name and a caption in each.")
     _unify_keys(table)
-    columns = choose_columns(table, options)
+    columns = choose_columns(table, with_feature_column(table, options, folder))
     items: dict[tuple[str, str], list[Item]] = {}
     for index, row in enumerate(table.rows):
         try:
@@ -88,6 +89,8 @@ def _item(row: dict[str, Any], columns: Columns) -> Item | None:
         return None
     if columns.id:
         name = cell_text(row.get(columns.id)) or name
+    if isinstance(cell, StoredArray):
+        file = str(Locator(name, Path(file), is_own_file=True))
     item = Item(checked_text(name), checked_text(file), captions)
     if columns.split:
         item.split = split_in(row.get(columns.split))

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ import xxhash
 
 from caption_common.atomic import new_file
 from dataset_scripts.cache.location import cache_root
-from dataset_scripts.tables.names import base_name, has_media_suffix
-from dataset_scripts.tables.table import Table, from_records
+from dataset_scripts.tables.arrays import arrays_in, holds_numbers
+from dataset_scripts.tables.names import base_name, has_media_suffix, plain
+from dataset_scripts.tables.table import StoredMedia, Table, from_records
 
 _BATCH_ROWS = 64
 _SIGNATURES = {
@@ -28,14 +28,6 @@ _SIGNATURES = {
     ".mp4": rb"....ftyp",
     ".webm": rb"\x1aE\xdf\xa3",
 }
-
-
-@dataclass(frozen=True)
-class StoredMedia:
-    """A cell that held a picture or clip: the name that came with it, and where it is now."""
-
-    name: str
-    path: str
 
 
 def read_parquet(path: Path) -> Table:
@@ -63,7 +55,11 @@ def _table(source: str, kind: str, batches: Iterable[Any], features: dict[str, A
 
     def records() -> Iterator[dict[str, Any]]:
         for batch in batches:
-            for row in batch.to_pylist():
+            named = [column for column in batch.schema if plain(column.name) == "features"]
+            arrays = {column.name: arrays_in(batch[column.name]) for column in named if holds_numbers(column.type)}
+            rows = batch.drop_columns(list(arrays)).to_pylist() or [{} for _ in range(len(batch))]
+            for index, row in enumerate(rows):
+                row.update({column: cells[index] for column, cells in arrays.items()})
                 row.update({column: _with_names(row.get(column), features[column]) for column in class_names})
                 yield {column: _stored(cell) for column, cell in row.items()}
 

@@ -27,6 +27,18 @@ class Table:
         return f"{self.source}, {self.unit} {self.places[index]}"
 
 
+@dataclass(frozen=True)
+class StoredMedia:
+    """A cell that held a picture or clip: the name that came with it, and where it is now."""
+
+    name: str
+    path: str
+
+
+class StoredArray(StoredMedia):
+    """A cell that held an input's features, or the name of a file of them."""
+
+
 def cell_text(value: Any) -> str:
     """A single cell as text. Spreadsheets and data frames turn 42 into 42.0, and nothing into NaN."""
     if isinstance(value, str):

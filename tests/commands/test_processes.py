@@ -12,13 +12,14 @@ from dataset_scripts import load_captions
 from trainers import CaptionTrainer, CaptionTrainingArguments
 
 SCRIPTS = Path(__file__).parent / "scripts"
+KINDS = ["lstm", "mlaic", "transformer"]
 NO_DROPOUT = {"dropout": 0.0, "feature_dropout": 0.0, "embedding_dropout": 0.0}
 
 
 @pytest.fixture(scope="module")
 def two_ranks(python, make_model, shapes, shapes_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    for kind in ("lstm", "mlaic"):
+    for kind in KINDS:
         make_model(kind, shapes["train"]["captions"], **NO_DROPOUT).save_pretrained(folder / kind)
     result = python(
         SCRIPTS / "on_two_ranks.py", shapes_folder, folder, processes=2, CAPTIONER_CACHE=str(folder / "cache")
@@ -29,7 +30,7 @@ def two_ranks(python, make_model, shapes, shapes_folder, tmp_path_factory):
     return folder, reports
 
 
-@pytest.mark.parametrize("kind", ["lstm", "mlaic"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_update_and_score_as_one_process_does(two_ranks, kind, shapes_folder, tmp_path):
     (folder, reports), data = two_ranks, load_captions(shapes_folder)
     args = CaptionTrainingArguments(
@@ -48,7 +49,7 @@ def test_two_ranks_update_and_score_as_one_process_does(two_ranks, kind, shapes_
         assert report[kind]["cider_d"] == expected.metrics["test_cider_d"]
 
 
-@pytest.mark.parametrize("kind", ["lstm", "mlaic"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("objective", ["scst", "gpc"])
 def test_rl_ranks_draw_different_samples_and_keep_equal_weights(two_ranks, kind, objective):
     first, second = (report[kind][objective] for report in two_ranks[1])

@@ -269,7 +269,7 @@ def test_flags_win_over_the_recipe_and_reach_the_right_stage():
         assert stage["bf16"] and stage["per_device_train_batch_size"] == 3 and "batch_size" not in stage
 
 
-@pytest.mark.parametrize("name", [*recipe_names(), "lstm", "mlaic"])
+@pytest.mark.parametrize("name", [*recipe_names(), "lstm", "mlaic", "transformer"])
 def test_every_recipe_runs(captioner, shapes_folder, tiny_backbone, tmp_path, name):
     flags = ["--recipe", name, "--backbone", tiny_backbone, "--image-size", 32, "--max-steps", 1, "--batch-size", 2]
     result = captioner(

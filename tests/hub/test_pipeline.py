@@ -60,7 +60,7 @@ def test_generation_arguments_come_with_the_pipeline_or_the_call(tiny_model_fold
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", torch.float16])
-@pytest.mark.parametrize("kind", ["lstm", "mlaic"])
+@pytest.mark.parametrize("kind", ["lstm", "mlaic", "transformer"])
 def test_half_precision_gives_nearly_the_same_scores(make_model, kind, files, dtype, tmp_path):
     make_model(kind, ["a red circle"]).save_pretrained(tmp_path)
     full, half = (pipeline(tmp_path, dtype=chosen, return_scores=True) for chosen in (None, dtype))

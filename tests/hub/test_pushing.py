@@ -48,14 +48,15 @@ def test_pushed_and_moved_models_caption_alike_without_the_package(
     files, mlaic = shapes["test"]["file"][:], make_model("mlaic", shapes["train"]["captions"])
     assert captioner("push", "--model", tiny_model_folder, "--hub-model-id", "user/lstm").status == 0
     mlaic.push_to_hub("user/mlaic")
+    transformer = make_model("transformer", shapes["train"]["captions"])
+    transformer.push_to_hub("user/transformer")
     shutil.copytree(tiny_model_folder, tmp_path / "moved")
     shutil.copy(files[0], tmp_path / "photo.jpg")
     snippet = re.search(r"```python\n(.*?)```", hub.files("user/lstm")["README.md"].decode(), re.DOTALL)[1]
     assert 'model="user/lstm"' in snippet
 
-    result = python(
-        "-c", ELSEWHERE.format(snippet=snippet), json.dumps(files), "user/lstm", "user/mlaic", "moved", cwd=tmp_path
-    )
+    names = ["user/lstm", "user/mlaic", "user/transformer", "moved"]
+    result = python("-c", ELSEWHERE.format(snippet=snippet), json.dumps(files), *names, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     printed, found = result.stdout.splitlines()
     lstm = captions(tiny_model_folder, files)
@@ -63,6 +64,7 @@ def test_pushed_and_moved_models_caption_alike_without_the_package(
     assert json.loads(found) == {
         "user/lstm": [lstm] * 4,
         "user/mlaic": [captions(mlaic, files)] * 4,
+        "user/transformer": [captions(transformer, files)] * 4,
         "moved": [lstm] * 4,
     }
 

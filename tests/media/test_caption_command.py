@@ -246,7 +246,7 @@ def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):
     pipe.model.explain = None
     monkeypatch.setattr(
         "captioner.predictions.explanations.draw_explanation",
-        lambda pipe, frames, target, **options: frames[0].save(target),
+        lambda pipe, frames, target, **options: frames[0].save(target, "PNG"),
     )
     paint("p/sub/2.png", "blue")
     run("p", "--explain", "p/maps")

@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,3 +76,12 @@ def test_a_later_version_and_a_damaged_table_are_refused(corpus, tmp_path, monke
     table.save(tmp_path / "damaged")
     with pytest.raises(ValueError, match="is damaged"):
         DocumentFrequencies.load(tmp_path / "damaged")
+
+
+def test_a_released_file_opens():
+    released = DocumentFrequencies.load(Path(__file__).parent / "released/v1-frequencies.safetensors")
+    counted = DocumentFrequencies.from_references([["a dog runs", "a dog sleeps"], ["a cat sleeps"], ["two birds fly"]])
+    found, expected = (
+        score(["a dog sleeps"], [["a dog runs"]], ["cider_d"], document_frequencies=own) for own in (released, counted)
+    )
+    assert found == expected and found["cider_d"] > 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-KINDS = ["lstm", "mlaic"]
+KINDS = ["lstm", "mlaic", "transformer"]
 
 
 @pytest.fixture(params=KINDS)

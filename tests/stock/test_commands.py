@@ -188,9 +188,9 @@ def test_a_study_and_its_report_take_such_a_model(captioner, stock_folder, shape
     ("flags", "message"),
     [
         (["--backbone", "microsoft/resnet-50"], "--init brings its own"),
-        (["--model", "mlaic"], "is a transformers model"),
+        (["--model", "mlaic"], "is a model of transformers"),
         (["--no-merge-lora"], "no adapter to save"),
-        (["--recipe", "few-captions"], "is a transformers model"),
+        (["--recipe", "few-captions"], "is a model of transformers"),
         (["--image-processor", "{tiles: 1}"], "has no setting tiles"),
         (["--prompt", "[SEP]"], "special token"),
     ],

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from dataset_scripts.supertags import add_supertags
 from dataset_scripts.supertags.alignment import ParseIndex
+from dataset_scripts.supertags.captions import tag_captions
 from dataset_scripts.supertags.parses import is_category, read_parses
 from modeling_captioning.words import split_words
 
@@ -145,3 +147,8 @@ def test_a_damaged_file_is_refused_with_its_line(text, cause, write):
 def test_categories():
     assert all(map(is_category, ["N", ",", "conj", "NP[nb]/N", r"((S\NP)\(S\NP))/NP", r"S[X]/(S[X]\NP)"]))
     assert not any(map(is_category, ["", "NN", "N/", "(N", "N)(N", "@", "NNP", "N[", "N N"]))
+
+
+def test_a_released_tag_file_opens():
+    released = Path(__file__).parent / "released/v1-tags.jsonl"
+    assert tag_captions(["Two cats sleep"], released)[0] == [["N/N", "N", "S[dcl]\\NP"]]

@@ -6,7 +6,7 @@ from trainers import CaptionTrainer, GPCTrainer, SCSTTrainer
 TRAINERS = {"xe": CaptionTrainer, "scst": SCSTTrainer, "gpc": GPCTrainer}
 
 
-@pytest.fixture(params=["lstm", "mlaic"])
+@pytest.fixture(params=["lstm", "mlaic", "transformer"])
 def kind(request):
     return request.param
 

@@ -42,6 +42,8 @@ def trainer_in(make_model, make_trainer, labelled):
     [
         ("xe", "lstm", 3, signal.SIGINT),  # The last step of an epoch.
         ("xe", "mlaic", 4, signal.SIGTERM),
+        ("xe", "transformer", 3, signal.SIGTERM),
+        ("scst", "transformer", 2, signal.SIGINT),
         ("gpc", "lstm", 3, signal.SIGTERM),
         ("gpc", "mlaic", 6, signal.SIGINT),  # The last step of all.
     ],

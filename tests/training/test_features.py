@@ -31,7 +31,7 @@ def test_features_are_computed_once_and_equal_those_from_pixels(extract, make_mo
     model, files = make_model(kind, ["a dog"]), shapes["train"]["file"][:]
     (first, computed), (second, again) = extract(files, model), extract(files[::-1], model)
     assert (computed, again) == (48, 0)
-    assert first.dtype == (torch.float16 if kind == "mlaic" else torch.float32)
+    assert first.dtype == (torch.float32 if kind == "lstm" else torch.float16)
     assert second.flip(0).equal(first)
     torch.testing.assert_close(first, model.encode(**model.attached_processor()(files)))
 

@@ -57,13 +57,20 @@ class CaptionerAdapter(Adapter):
 
     @torch.no_grad()
     def _fit_standardizer(self, rows: CaptionerRows) -> None:
-        cells = getattr(self.model.config, "grid_size", 1) ** 2
-        count = _STATISTICS_PIXEL_INPUTS if rows.features is None else _STATISTICS_VECTORS // cells
-        features = []
-        for chunk in torch.linspace(0, len(rows) - 1, min(count, len(rows))).round().long().split(32):
+        config = self.model.config
+        if config.stored_features:
+            count = _STATISTICS_VECTORS // (rows.inputs([0])["features"].shape[1] if config.attends else 1)
+        elif rows.features is not None:
+            count = _STATISTICS_VECTORS // getattr(config, "grid_size", 1) ** 2
+        else:
+            count = _STATISTICS_PIXEL_INPUTS
+        vectors = []
+        for chunk in torch.linspace(0, len(rows) - 1, min(max(count, 32), len(rows))).round().long().split(32):
             inputs = {name: tensor.to(self.model.device) for name, tensor in rows.inputs(chunk.tolist()).items()}
-            features.append(inputs["features"] if "features" in inputs else self.model.encode(**inputs))
-        self.model.standardizer.fit(torch.cat(features))
+            features = inputs["features"] if "features" in inputs else self.model.encode(**inputs)
+            features, mask = self.model.as_decoder_reads(features, inputs.get("feature_mask"))
+            vectors.append(features.flatten(0, -2) if mask is None else features[mask])
+        self.model.standardizer.fit(torch.cat(vectors))
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         return list(self.model.encoder.parameters())
@@ -126,14 +133,20 @@ class CaptionerAdapter(Adapter):
 
     def facts(self) -> dict[str, Any]:
         config, tokenizer = self.model.config, self.processor.tokenizer
+        if config.stored_features:
+            reads = {"backbone": "none", "feature_size": config.feature_size}
+        else:
+            reads = {
+                "backbone": config.backbone_name or config.vision_config.model_type,
+                "backbone_trained": any(weight.requires_grad for weight in self.backbone_parameters()),
+                "image_size": self.processor.image_size,
+            }
         return {
             "architecture": config.model_type,
-            "backbone": config.backbone_name or config.vision_config.model_type,
-            "backbone_trained": any(weight.requires_grad for weight in self.backbone_parameters()),
+            **reads,
             "parameters": self.model.num_parameters(),
             "tokenizer": "word" if isinstance(tokenizer.backend_tokenizer.model, WordLevel) else "subword",
             "vocabulary": config.vocab_size,
-            "image_size": self.processor.image_size,
             "max_caption_length": self.processor.max_caption_length,
             "decoding": describe_decoding(resolve_options(self.model.generation_config, None, {})),
             **({"feature_skip": True} if getattr(config, "feature_skip", False) else {}),

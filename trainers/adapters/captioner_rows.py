@@ -9,28 +9,41 @@ from datasets import Dataset
 from torch import Tensor
 
 from dataset_scripts.cache.features import cached_features
+from dataset_scripts.stored_features.reading import read_features
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import IGNORED, CaptioningProcessor
-from trainers.adapters.rows import NOTABLE_SHARE, Rows, padded
+from trainers.adapters.rows import NOTABLE_SHARE, Rows, padded, require_fitting_inputs
 
 logger = logging.getLogger(__name__)
 
 
 class CaptionerRows(Rows):
     def __init__(self, dataset: Dataset, model: Captioner, processor: CaptioningProcessor) -> None:
+        require_fitting_inputs(model, dataset)
         super().__init__(dataset)
         self.processor = processor
         labels = iter(processor.labels([caption for captions in self.captions for caption in captions]))
         self.labels = [[next(labels) for _ in captions] for captions in self.captions]
         self.tags = self._tag_labels(getattr(model.config, "tag_names", None))
         self.object_counts = self._object_counts(getattr(model.config, "object_names", None))
-        frozen = not any(weight.requires_grad for weight in model.encoder.parameters())
-        self.features = cached_features(self.files, model, processor, PartialState()) if frozen else None
+        is_frozen = not any(weight.requires_grad for weight in model.encoder.parameters())
+        is_cached = is_frozen and not model.config.stored_features
+        self.features = cached_features(self.files, model, processor, PartialState()) if is_cached else None
+        if model.config.stored_features:
+            self._require_width(model.config.feature_size)
+
+    def _require_width(self, width: int) -> None:
+        if (found := read_features(self.files[0]).shape[1]) != width:
+            raise ValueError(
+                f"These features are {found} wide, but the model reads {width}. Give features that were made as its "
+                "training features were."
+            )
 
     def inputs(self, rows: Sequence[int]) -> dict[str, Tensor]:
         if self.features is not None:
             return {"features": self.features[rows]}
-        return self.processor.stack([self.processor.read(self.files[row]) for row in rows])
+        read = read_features if self.processor.feature_size else self.processor.read
+        return self.processor.stack([read(self.files[row]) for row in rows])
 
     def targets(self, rows: Sequence[int], captions: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         chosen = list(zip(rows, captions, strict=True))

@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from dataset_scripts.stored_features.locators import has_stored_features
 from modeling_captioning.processing_captioning import IGNORED
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,18 @@ def require_columns(dataset: Dataset, split: str) -> None:
             f"The {split} data must be one split of what dataset_scripts.load_captions returns, with the columns id, "
             'file and captions: for example load_captions(source)["train"].'
         )
+
+
+def require_fitting_inputs(model: Any, data: Any) -> None:
+    """A model reads either stored features or media."""
+    needs_features = getattr(model.config, "stored_features", False)
+    if needs_features and not has_stored_features(data):
+        raise ValueError(
+            "This model was trained on stored features, and has no backbone to read pictures or clips. Give the "
+            "data's features with --features."
+        )
+    if has_stored_features(data) and not needs_features:
+        raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
 
 
 def padded(rows: list[list[list[int]]]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A user's script under `accelerate launch`: each rank trains both models with each objective, and reports."""
+"""A user's script under `accelerate launch`: each rank trains each model with each objective, and reports."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from dataset_scripts.cache.features import weights_digest
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
 
 data, folder, report = load_captions(sys.argv[1]), Path(sys.argv[2]), {}
-for kind in ("lstm", "mlaic"):
+for kind in ("lstm", "mlaic", "transformer"):
     args = CaptionTrainingArguments(
         str(folder / f"{kind}-xe"),
         optim="sgd",

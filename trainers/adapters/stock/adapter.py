@@ -18,6 +18,7 @@ from modeling_captioning.modeling_base import CaptionerOutput
 from modeling_captioning.processing_captioning import IGNORED
 from modeling_captioning.vocabulary import length_limit
 from trainers.adapters.base import Adapter, Rollouts, Tensors
+from trainers.adapters.rows import require_fitting_inputs
 from trainers.adapters.stock import decoding, lora
 from trainers.adapters.stock.folder import read_description, source_name, write_folder
 from trainers.adapters.stock.loading import ProcessorPair, change_image_processor, load_processor, load_stock_model
@@ -122,6 +123,7 @@ class StockCaptioner(Adapter):
         return getattr(self._peft.active_peft_config, "r", None) if self._peft else None
 
     def encode(self, dataset: Dataset) -> StockRows:
+        require_fitting_inputs(self.model, dataset)
         return StockRows(dataset, self.prompter, self.max_caption_length)
 
     def prepare_for(self, rows: Any) -> None:

@@ -1,0 +1,1 @@
+"""Features that were computed elsewhere, in place of pictures and clips."""
