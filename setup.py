@@ -23,7 +23,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=[pattern for name in PACKAGES for pattern in (name, f"{name}.*")]),
     package_data={
-        "captioner": ["runs/recipes/*.yaml", "runs/*.json", "reports/page.html"],
+        "captioner": ["runs/*/*.yaml", "runs/*.json", "reports/page.html"],
         "dataset_scripts.supertags": ["bundled/*"],
         "model_cards": ["*/*.md", "bundled/*"],
     },
@@ -63,6 +63,7 @@ setup(
             "peft>=0.22",
             "pycocoevalcap==1.2",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "selenium",
             "tensorboard",

@@ -10,7 +10,8 @@ from captioner.training import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_data_flags(parser)
+    add_data_flags(parser, required=False)
+    parser.add_argument("--texts", metavar="FILE", help="sentences that have no pictures, one on each line")
     parser.add_argument("--output-dir", required=True, metavar="FOLDER", help="becomes the model folder")
     add_flags(parser, Settings, Shortcuts)
     parser.epilog = (
@@ -28,5 +29,6 @@ def run(args: argparse.Namespace) -> int:
         features = "".join(f" --features {shlex.quote(path)}" for path in getattr(args, "features", []))
         print(f"\nThe model is in {model}. Next:", file=sys.stderr)
         print(f"  captioner caption --model {model}{features or ' PATH...'}", file=sys.stderr)
-        print(f"  captioner evaluate --model {model} --data {shlex.quote(args.data)}{features}", file=sys.stderr)
+        if args.data:
+            print(f"  captioner evaluate --model {model} --data {shlex.quote(args.data)}{features}", file=sys.stderr)
     return 0

@@ -1,6 +1,6 @@
 """Bootstrap intervals and a paired randomisation test, both from per-item statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -33,6 +33,13 @@ def bootstrap(metric: Metric, statistics: np.ndarray, resamples: int, seed: int)
 
 def percentile_interval(values: np.ndarray, confidence: float) -> list[float]:
     return np.quantile(values, [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
+
+
+def interval_of_mean(values: Sequence[float] | np.ndarray) -> list[float]:
+    """A 95% bootstrap interval, for a score that is a mean over items."""
+    generator, items = np.random.default_rng(0), len(values)
+    means = [generator.choice(values, (size, items)).mean(1) for size in _blocks(1000, items)]
+    return percentile_interval(np.concatenate(means), 0.95)
 
 
 def paired_p_values(

@@ -1,7 +1,7 @@
 """`captioner.evaluate`"""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     from accelerate import PartialState
 
     from captioner.runs.data import SUBSET_SEED
-    from captioner.runs.scored_split import choose_split
+    from captioner.runs.scored_split import choose_split, model_to_score
     from dataset_scripts import load_captions
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
@@ -62,6 +62,9 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     data = load_captions({own_split: source} if own_split else source, **unneeded | read_options)
     require_fitting_inputs(pipe.model, data)
     training_run = adapter.record().get("run", {})
+    if (twin := model_to_score(args.model, data, args.split, training_run)) != args.model:
+        twin_args = replace(args, model=twin)
+        return _evaluate(load_pipeline(twin_args), source, read_options, twin_args)
     split, rows, training = choose_split(
         data, source, args.model or "the model", args.split, training_run, bool(args.write_predictions)
     )

@@ -1,40 +1,58 @@
 """`captioner.train`"""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from caption_common.messages import quiet_transformers
-from caption_common.options import take
+from caption_common.options import flag, take
 from captioner.calls import Result, takes
 from captioner.runs.settings import Settings, Shortcuts
 from dataset_scripts.readers.items import ReadOptions
 
+logger = logging.getLogger(__name__)
+
 
 @takes(ReadOptions, Settings, Shortcuts)
-def train(data: Any, output_dir: str | Path, **settings: Any) -> Result | None:
+def train(
+    data: Any = None, output_dir: str | Path | None = None, *, texts: Any = None, **settings: Any
+) -> Result | None:
     """Trains a captioner with XE, and then SCST or GPC, into the model folder `output_dir`. Calling it again resumes.
 
-    `data` is a folder, an annotation file, a Hub id, a `Dataset` or a `DatasetDict`. Any field of the trainers'
-    arguments is a keyword too, as are a recipe's sections `architecture`, `decoding`, `xe` and `rl`.
+    `data` is a folder, an annotation file, a Hub id, a `Dataset` or a `DatasetDict`. `texts` are sentences that have
+    no pictures: a file, a list or a `Dataset`. Any field of the trainers' arguments is a keyword too, as are a recipe's
+    sections `architecture`, `decoding`, `text`, `xe` and `rl`.
 
-    Returns the `model`'s path and each objective's `validation` scores; under a launcher, in the first process only.
+    Returns the `model`'s path, each stage's `validation` scores and a `verdict` in words; under a launcher, in the
+    first process only.
     """
     from captioner.runs.layers import checked_layer
     from captioner.runs.run import run_training
+    from captioner.runs.verdict import verdict
 
+    if output_dir is None or (data is None and texts is None):
+        raise ValueError("Training needs an --output-dir, and --data, --texts or both.")
     read_options, output = take(settings, ReadOptions), Path(output_dir)
+    if data is None and (unused := read_options.keys() - {"encoding"}):
+        raise ValueError(f"{flag(min(unused))} would have no effect: it is for --data. Leave it out.")
     with quiet_transformers():
-        record = run_training(data, read_options, output, checked_layer(settings))
+        record = run_training(data, read_options, output, checked_layer(settings), texts=texts)
     if record is None:
         return None
+    run = record["run"]
+    words = verdict(record["stages"][run.get("earlier_stages", 0) :], is_from_nothing=not run["settings"]["init"])
+    logger.info("\n%s\n", words)
     validation = {stage["objective"]: stage["validation"].get("metrics", {}) for stage in record["stages"]}
     facts = {"decoding": record["model"]["decoding"], "skipped": record["run"]["skipped"], "url": record.get("url")}
-    return Result({"model": str(output), "validation": validation, **facts}, _validation_table(record))
+    return Result(
+        {"model": str(output), "validation": validation, "verdict": words, **facts}, _validation_table(record)
+    )
 
 
 def _validation_table(record: dict[str, Any]) -> str:
     lines = [record["url"]] if "url" in record else []
-    lines += [f"{'validation':<10} {'CIDEr-D':>8} {'BLEU-4':>8} {'ROUGE-L':>8}  step kept"]
+    if record["run"]["settings"].get("sentences") != "alone":
+        lines += [f"{'validation':<10} {'CIDEr-D':>8} {'BLEU-4':>8} {'ROUGE-L':>8}  step kept"]
     for stage in record["stages"]:
         if kept := stage["validation"]:
             scores = " ".join(f"{kept['metrics'][name]:8.1f}" for name in ("cider_d", "bleu_4", "rouge_l"))

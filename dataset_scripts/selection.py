@@ -9,6 +9,7 @@ from datasets import Dataset, DatasetDict
 Data = TypeVar("Data", Dataset, DatasetDict)
 
 _VALIDATION_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 2, 5000
+_FOLDS = 4
 
 
 def keep_captions(data: Data, per_input: int, seed: int = 42) -> Data:
@@ -32,10 +33,7 @@ def keep_captions(data: Data, per_input: int, seed: int = 42) -> Data:
 
 def hold_out(train: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     """Moves about a tenth of the inputs into a validation set. Inputs of one `group` stay together."""
-    groups: dict[str, list[int]] = {}
-    keys = train["group"][:] if "group" in train.column_names else train["id"][:]
-    for row, (key, name) in enumerate(zip(keys, train["id"][:], strict=True)):
-        groups.setdefault(key or name, []).append(row)
+    groups = _groups(train)
     wanted = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, round(_VALIDATION_SHARE * len(train))))
     held: list[int] = []
     # The largest group always trains.
@@ -49,6 +47,23 @@ def hold_out(train: Dataset, seed: int) -> tuple[Dataset, Dataset]:
             f"{_FEWEST_HELD_OUT} out. Add inputs with captions, or give a validation split."
         )
     return split_off(train, held)
+
+
+def folds_of(dataset: Dataset, seed: int) -> list[list[int]]:
+    """The rows of each fold of a cross-validation. Inputs of one `group` stay together."""
+    groups = _groups(dataset)
+    folds: list[list[int]] = [[] for _ in range(_FOLDS)]
+    for key in sorted(groups, key=lambda key: _lot(seed, key)):
+        min(folds, key=len).extend(groups[key])
+    return [sorted(fold) for fold in folds]
+
+
+def _groups(dataset: Dataset) -> dict[str, list[int]]:
+    groups: dict[str, list[int]] = {}
+    keys = dataset["group"][:] if "group" in dataset.column_names else dataset["id"][:]
+    for row, (key, name) in enumerate(zip(keys, dataset["id"][:], strict=True)):
+        groups.setdefault(key or name, []).append(row)
+    return groups
 
 
 def split_off(dataset: Dataset, rows: Iterable[int]) -> tuple[Dataset, Dataset]:

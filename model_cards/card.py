@@ -14,6 +14,7 @@ from modeling_captioning.portable_code import our_base
 _TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
 _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
 LABEL_SOURCES = {"objects": "Object labels", "tags": "Source of the model-labelled supertags"}
+_PLAIN_STYLE = "in lower case, without punctuation"
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _USAGE = f"""```python
 {{imports}}
@@ -35,7 +36,8 @@ Record = dict[str, Any]
 
 def render_card(record: Record) -> str:
     model, stages = record["model"], record["stages"]
-    objectives = " and then ".join(as_text(stage["objective"].upper()) for stage in stages)
+    names = ("XE on sentences alone" if own["objective"] == "text" else own["objective"].upper() for own in stages)
+    objectives = " and then ".join(map(as_text, names))
     if "base_model" in model:
         title, usage = "Fine-tuned captioner", stock_usage(model)
         summary = f"This is {as_text(model['base_model'])}, fine-tuned to caption pictures with {objectives}."
@@ -129,10 +131,11 @@ def _scores(record: Record) -> list[str]:
         ]
         for stage in stages
     ]
+    how = f"By {last['folds']}-fold cross-validation, before training on all" if "folds" in last else "On"
     return [
         "## Scores",
-        f"On {last['inputs']:,} validation inputs, ×100. Decoding: {as_text(record['model']['decoding'])}. By default "
-        "these inputs pick the model, so expect a little less on new ones.",
+        f"{how} {last['inputs']:,} validation inputs, ×100. Decoding: {as_text(record['model']['decoding'])}. "
+        "By default these inputs pick the model, so expect a little less on new ones.",
         _table(["After", "Step kept", *(_SCORES[name] for name in shown)], rows),
         f"Signature: {as_text(last['signature'])}",
         "## Examples",
@@ -143,16 +146,19 @@ def _scores(record: Record) -> list[str]:
 
 def _data(record: Record) -> list[str]:
     paragraphs = ["## Data"]
-    for data in {repr(stage["data"]): stage["data"] for stage in record["stages"]}.values():
-        paragraphs.append(
-            f"{as_text(data['name'] or 'An unnamed data set')}: {data['inputs']:,} training inputs with "
-            f"{data['captions']:,} captions, at most {data['most_captions_per_input']} for one input."
+    for stage in {repr(stage["data"]): stage for stage in record["stages"]}.values():
+        data = stage["data"]
+        size = (
+            f"{data['captions']:,} sentences without pictures."
+            if stage["objective"] == "text"
+            else f"{data['inputs']:,} training inputs with {data['captions']:,} captions, at most "
+            f"{data['most_captions_per_input']} for one input."
         )
-        paragraphs += [
-            f"{label}: {as_text(data[key])}"
-            for key, label in [("citation", "Credit"), ("license", "Terms")]
-            if data[key]
-        ]
+        paragraphs += [f"{as_text(data['name'] or 'An unnamed data set')}: {size}", *_credit(data)]
+    if start := record.get("start"):
+        source = start["data"][0]
+        paragraphs.append(f"Training started from {as_text(start['name'])}, made from {as_text(source['name'])}.")
+        paragraphs += _credit(source)
     run = record.get("run", {})
     if per_input := run.get("settings", {}).get("captions_per_image"):
         paragraphs.append(
@@ -166,6 +172,11 @@ def _data(record: Record) -> list[str]:
         if run.get(key):
             paragraphs.append(f"{label}: {as_text(run[key]['source'])}.")
     return paragraphs
+
+
+def _credit(data: Record) -> list[str]:
+    labels = {"citation": "Credit", "license": "Terms"}
+    return [f"{label}: {as_text(data[key])}" for key, label in labels.items() if data[key]]
 
 
 def _training_table(stages: list[Record]) -> str:
@@ -185,6 +196,7 @@ def _training_table(stages: list[Record]) -> str:
 def _limits(record: Record) -> str:
     model, inputs = record["model"], record["stages"][-1]["data"]["inputs"]
     seen, included = ("was fine-tuned on", "base model") if "base_model" in model else ("has seen", "backbone")
+    seen = "was trained on from a general model, with" if "start" in record else seen
     limits = [
         f"It {seen} {inputs:,} inputs. It describes anything else in their terms, and gives no sign of doubt.",
         "It can name things that are not there, and it repeats the biases of its training captions, such as guesses "
@@ -192,7 +204,8 @@ def _limits(record: Record) -> str:
         f"Its captions have about {model['max_caption_length']} tokens at most.",
     ]
     if model.get("tokenizer") == "word":
-        limits.append(f"It writes in lower case, without punctuation, from a vocabulary of {model['vocabulary']:,}.")
+        style = "with its captions' usual case and punctuation" if model.get("keeps_style") else _PLAIN_STYLE
+        limits.append(f"It writes {style}, from a vocabulary of {model['vocabulary']:,}.")
     if _has_no_backbone(model):
         limits.append("Features from another extractor give wrong captions and no error. The data's terms apply.")
     else:

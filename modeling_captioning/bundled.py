@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from tokenizers import Tokenizer
 from transformers import GenerationConfig, initialization
 
 from .backbones import load_backbone
@@ -32,10 +33,14 @@ def save_bundled(model: LstmCaptionerForConditionalGeneration, backbone: str, fo
     model.write_extra_files(folder)
 
 
+def bundled_words() -> set[str]:
+    return set(Tokenizer.from_file(str(FOLDER / "tokenizer.json")).get_vocab())
+
+
 def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGeneration:
     folder = folder or FOLDER
     source = json.loads((folder / _BACKBONE_NAME).read_text(encoding="utf-8"))
-    logger.info("Using the bundled model, trained on Flickr8k. Its backbone, %s, downloads once.", source["name"])
+    logger.info("Using the bundled model. Its backbone, %s, downloads once.", source["name"])
     try:
         backbone, _ = load_backbone(source["name"])
     except (OSError, ValueError) as error:

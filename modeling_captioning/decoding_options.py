@@ -1,5 +1,6 @@
 """Reads a `GenerationConfig`, refuses what the decoders cannot honour, and runs the right one."""
 
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ _DEFAULTS: dict[str, Any] = {
     "no_repeat_ngram_size": 0,
     "repetition_penalty": 1.0,
     "suppress_tokens": None,
+    "non_final_tokens": None,
     "return_dict_in_generate": False,
 }
 _WITHOUT_EFFECT = {"bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"}
@@ -65,6 +67,7 @@ def merged_options(layers: list[dict[str, Any]]) -> dict[str, Any]:
         }
         if unknown := [name for name, value in chosen.items() if name not in _DEFAULTS and value is not False]:
             raise ValueError(f"Decoding does not support {', '.join(unknown)}. It supports {', '.join(_DEFAULTS)}.")
+        _refuse_wrong_types(chosen)
         if "max_length" in chosen:
             options["max_new_tokens"] = None
         if chosen.get("do_sample"):
@@ -90,6 +93,22 @@ def set_decoding(model: Any, changes: dict[str, Any]) -> dict[str, Any]:
     tokens = {name: getattr(model.config, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
     model.generation_config = GenerationConfig(**kept, **tokens)
     return options
+
+
+def _refuse_wrong_types(chosen: dict[str, Any]) -> None:
+    for name in chosen.keys() & _DEFAULTS.keys():
+        value = chosen[name]
+        if name in ("suppress_tokens", "non_final_tokens"):
+            kind = "a list of token ids"
+            fits = isinstance(value, list | tuple) and all(isinstance(token, Integral) for token in value)
+        elif isinstance(_DEFAULTS[name], bool):
+            kind, fits = "true or false", value in (True, False)
+        elif isinstance(_DEFAULTS[name], float):
+            kind, fits = "a number", isinstance(value, Real)
+        else:
+            kind, fits = "a whole number", isinstance(value, Integral)
+        if not fits:
+            raise ValueError(f"{name} is {value!r:.60}, but it must be {kind}.")
 
 
 def _refuse_impossible(options: dict[str, Any]) -> None:
@@ -143,12 +162,15 @@ def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, An
 def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> Constraints:
     config = model.config
     never = torch.tensor([*config.banned_token_ids, *(options["suppress_tokens"] or [])], device=device)
+    non_final = torch.tensor(options["non_final_tokens"] or [], dtype=torch.long, device=device)
     shortest = max(options["min_new_tokens"], options["min_length"] - 1)
 
     def ban(tokens: Tensor, scores: Tensor) -> Tensor:
         # In place: the rules of transformers for this would each copy all the scores at every step.
         if tokens.shape[1] <= shortest:
             scores[:, config.eos_token_id] = -torch.inf
+        if len(non_final):
+            scores[:, config.eos_token_id].masked_fill_(torch.isin(tokens[:, -1], non_final), -torch.inf)
         return scores.index_fill_(1, never, -torch.inf)
 
     rules: list[Constraints] = [ban]

@@ -18,6 +18,7 @@ from .processing_captioning import CaptioningProcessor
 CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
 _NGRAMS_NAME = "ngram_frequencies.safetensors"
+BRIDGE_NAME = "text_bridge.safetensors"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -62,6 +63,13 @@ class FolderModel(PreTrainedModel):
         content = self._extra_files.get(_NGRAMS_NAME)
         return None if content is None else NgramFrequencies.from_bytes(content)
 
+    def attach_text_bridge(self, content: bytes) -> None:
+        self._extra_files[BRIDGE_NAME] = content
+
+    def text_bridge(self) -> bytes | None:
+        """What lets the model learn from sentences alone, and take on new words. Only training reads it."""
+        return self._extra_files.get(BRIDGE_NAME)
+
     def attach_description(self, files: dict[str, bytes]) -> None:
         """Takes a card and a training record, which are saved with the model until its weights change."""
         self._extra_files.update(files)
@@ -95,7 +103,7 @@ class FolderModel(PreTrainedModel):
         return (model, report) if output_loading_info else model
 
     def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
-        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, CARD_NAME, RECORD_NAME)
+        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, BRIDGE_NAME, CARD_NAME, RECORD_NAME)
         paths = {name: optional_file(source, name, **hub_options) for name in names}
         self.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
 

@@ -15,6 +15,7 @@ from .backbones import IMAGENET_MEAN, IMAGENET_STD, preprocessing_of
 from .media import read_frames
 from .media_features import read_vectors, stack_vectors
 from .portable_code import save_code
+from .styling import Style, apply_style
 from .vocabulary import build_tokenizer, length_limit
 from .words import word_spans
 
@@ -38,6 +39,7 @@ class CaptioningProcessor(ProcessorMixin):
         num_frames: Frames taken from a clip, evenly in time.
         max_caption_length: Tokens of a caption that are trained on.
         feature_size: If set, inputs are stored features with this many channels, and not pictures or clips.
+        style: The case and punctuation that a word-level model's captions are given. See `styling.py`.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class CaptioningProcessor(ProcessorMixin):
         num_frames: int = 8,
         max_caption_length: int = 20,
         feature_size: int | None = None,
+        style: Style | None = None,
     ) -> None:
         if resize not in ("square", "longest_side"):
             raise ValueError(f"resize is {resize!r}, but it must be 'square' or 'longest_side'.")
@@ -59,7 +62,7 @@ class CaptioningProcessor(ProcessorMixin):
                 raise ValueError(f"{name} is {value!r}, but it must be a whole number of 1 or more.")
         self.image_size, self.resize, self.num_frames = image_size, resize, num_frames
         self.image_mean, self.image_std = list(image_mean), list(image_std)
-        self.max_caption_length, self.feature_size = max_caption_length, feature_size
+        self.max_caption_length, self.feature_size, self.style = max_caption_length, feature_size, style
         super().__init__(tokenizer)
 
     @classmethod
@@ -195,13 +198,23 @@ class CaptioningProcessor(ProcessorMixin):
     def texts(self, tokens: Tensor) -> list[str]:
         """The captions that rows of tokens spell."""
         rows = tokens.flatten(0, -2).tolist()
-        return self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
+        return self._styled(self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True))
 
     def batch_decode(self, sequences: Any, skip_special_tokens: bool = True, **kwargs: Any) -> list[str]:
-        return self.tokenizer.batch_decode(sequences, skip_special_tokens=skip_special_tokens, **kwargs)
+        texts = self.tokenizer.batch_decode(sequences, skip_special_tokens=skip_special_tokens, **kwargs)
+        return self._styled(texts) if skip_special_tokens else texts
 
     def decode(self, tokens: Any, skip_special_tokens: bool = True, **kwargs: Any) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens, **kwargs)
+        text = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens, **kwargs)
+        return self._styled(text) if skip_special_tokens else text
+
+    def post_process_image_text_to_text(
+        self, generated_outputs: Any, skip_special_tokens: bool = True, **kwargs: Any
+    ) -> Any:
+        return self.batch_decode(generated_outputs, skip_special_tokens, **kwargs)
+
+    def _styled(self, texts: Any) -> Any:
+        return apply_style(texts, self.style) if isinstance(texts, str) else list(map(self._styled, texts))
 
     def pixel_settings(self) -> dict[str, Any]:
         """Everything that decides which pixels a file gives."""
@@ -212,8 +225,10 @@ class CaptioningProcessor(ProcessorMixin):
         return ["features", "feature_mask"] if self.feature_size else ["pixel_values", "image_sizes"]
 
     def to_dict(self) -> dict[str, Any]:
-        unused = self.pixel_settings() if self.feature_size else ["feature_size"]
-        settings = {name: value for name, value in super().to_dict().items() if name not in unused}
+        unused = self.pixel_settings() if self.feature_size else {}
+        settings = {
+            name: value for name, value in super().to_dict().items() if name not in unused and value is not None
+        }
         return {**settings, "auto_map": {"AutoProcessor": "processing_captioning.CaptioningProcessor"}}
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> list[str]:

@@ -27,6 +27,16 @@ def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -
         backend = _subword_tokenizer(captions, min_count or 2)
     else:
         raise ValueError(f"There is no tokenizer {kind!r}. Choose 'word' or 'subword'.")
+    return _wrapped(backend)
+
+
+def with_new_words(tokenizer: PreTrainedTokenizerFast, words: Sequence[str]) -> PreTrainedTokenizerFast:
+    """A word tokenizer in which the known words keep their ids."""
+    known = tokenizer.get_vocab()
+    return _wrapped(_word_level([*sorted(known, key=known.__getitem__), *words]))
+
+
+def _wrapped(backend: Tokenizer) -> PreTrainedTokenizerFast:
     # A caption that holds "<eos>" holds five characters of text.
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, split_special_tokens=True, clean_up_tokenization_spaces=False, **SPECIAL_TOKENS
@@ -34,15 +44,24 @@ def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -
 
 
 def _word_tokenizer(captions: Sequence[str], min_count: int | None) -> Tokenizer:
-    counts = Counter(word for caption in captions for word in split_words(caption))
-    min_count = min_count or _min_count_for(counts)
-    words = sorted((word for word, count in counts.items() if count >= min_count), key=lambda w: (-counts[w], w))
+    words, min_count = frequent_words(captions, min_count)
     if not words:
         raise ValueError(f"No word occurs {min_count} times or more in the training captions. Lower min_count.")
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS.values(), *words])}
+    logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
+    return _word_level([*SPECIAL_TOKENS.values(), *words])
+
+
+def frequent_words(captions: Sequence[str], min_count: int | None) -> tuple[list[str], int]:
+    """The words to learn, most frequent first, and the count that they needed."""
+    counts = Counter(word for caption in captions for word in split_words(caption))
+    least = min_count or _min_count_for(counts)
+    return sorted((word for word, count in counts.items() if count >= least), key=lambda w: (-counts[w], w)), least
+
+
+def _word_level(tokens: list[str]) -> Tokenizer:
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL_TOKENS["unk_token"]))
     backend.normalizer, backend.pre_tokenizer, backend.decoder = word_normalizer(), word_splitter(), word_joiner()
-    logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
     return backend
 
 

@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 # No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two workers share the cores, and the models are tiny.
 RECIPE = """
 architecture: {embedding_size: 12, hidden_size: 16%s}
 learning_rate: 1e-2

@@ -110,7 +110,7 @@ class CaptionTrainer(ResumableTrainer):
 
     def get_train_dataloader(self) -> DataLoader:
         self.adapter.prepare_for(self._training_rows)
-        if self.is_world_process_zero() and not self.record["stages"]:
+        if self.is_world_process_zero() and not self.record["stages"] and "start" not in self.record:
             self._training_rows.report_lost_text()
         return self._get_dataloader(
             self._training_examples(), "Training", self._train_batch_size, self._get_train_sampler, is_training=True
@@ -204,7 +204,7 @@ class CaptionTrainer(ResumableTrainer):
             raise ValueError(f"metric_for_best_model is {name!r}, but validation gives {', '.join(found.metrics)}.")
         value = -found.metrics[name] if self.args.greater_is_better is False else found.metrics[name]
         if not keep or self._best.is_beaten_by(value, ties_too=len(found.captions) < FEW_INPUTS):
-            summary = validation_summary(self.state.global_step, found, self._validation_rows.ids)
+            summary = validation_summary(self.state.global_step, found, self._validation_rows.ids, self._best.summary)
             self._best.replace(value, summary, self.model if keep else None)
         return metrics
 

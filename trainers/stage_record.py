@@ -1,10 +1,13 @@
 """What one trainer adds to a model's training record."""
 
+from collections import Counter
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from transformers import TrainerState, TrainingArguments
 
+from caption_metrics.significance import interval_of_mean
 from model_cards.record import portable_id
 from model_cards.versions import installed_version
 from trainers.validation import Validation
@@ -41,14 +44,18 @@ def stage_record(
             "captions": sum(counts),
             "most_captions_per_input": max(counts),
         },
-        "validation": validation,
+        "validation": _with_intervals(validation),
         "history": state.log_history,
         "versions": {name: installed_version(name) for name in _LIBRARIES},
     }
 
 
-def validation_summary(step: int, validation: Validation, ids: list[str]) -> dict[str, Any]:
-    """The examples are spread evenly over the split, not picked for their quality."""
+def validation_summary(step: int, validation: Validation, ids: list[str], earlier: dict[str, Any]) -> dict[str, Any]:
+    """The examples are spread evenly over the split, not picked for their quality.
+
+    The summary of step 0 is handed on, from an `earlier` summary, as the `start`.
+    """
+    start = earlier if earlier.get("step") == 0 else earlier.get("start")
     rows = range(0, len(ids), max(1, len(ids) // _EXAMPLES))[:_EXAMPLES]
     return {
         "step": step,
@@ -56,4 +63,19 @@ def validation_summary(step: int, validation: Validation, ids: list[str]) -> dic
         "metrics": validation.metrics,
         "signature": validation.signature,
         "examples": [{"id": portable_id(ids[row]), "caption": validation.captions[row]} for row in rows],
+        "item_scores": validation.item_scores,
+        "commonest_share": 100 * max(Counter(validation.captions).values()) / len(ids),
+        **({"start": start} if start else {}),
     }
+
+
+def _with_intervals(summary: dict[str, Any]) -> dict[str, Any]:
+    """Each input's scores give way to bootstrap intervals, of CIDEr-D and of its gain since step 0."""
+    kept = {name: value for name, value in summary.items() if name not in ("item_scores", "start")}
+    if not (scores := summary.get("item_scores")):
+        return kept
+    kept["interval"] = interval_of_mean(scores)
+    if (start := summary.get("start", {})).get("item_scores"):
+        kept["before"] = {"cider_d": start["metrics"]["cider_d"], "examples": start["examples"]}
+        kept["gain_interval"] = interval_of_mean(np.subtract(scores, start["item_scores"]))
+    return kept

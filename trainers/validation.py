@@ -26,6 +26,7 @@ class Validation:
     captions: list[str]
     metrics: dict[str, float] = field(default_factory=dict)
     signature: str = ""
+    item_scores: list[float] = field(default_factory=list)  # CIDEr-D
     object_logits: Tensor | None = None
     objects_present: Tensor | None = None
 
@@ -33,8 +34,9 @@ class Validation:
         """With `training`, each training input's captions, CIDEr-D takes its document frequencies from those."""
         frequencies = DocumentFrequencies.from_references(training, tokenizer) if training else None
         names = ("bleu", "rouge_l", "cider_d")
-        scores = score(self.captions, references, names, tokenizer=tokenizer, document_frequencies=frequencies)
-        self.signature = scores["signature"]
+        options: dict[str, Any] = {"tokenizer": tokenizer, "document_frequencies": frequencies, "per_item": True}
+        scores = score(self.captions, references, names, **options)
+        self.signature, self.item_scores = scores["signature"], scores["per_item"]["cider_d"]
         headline = {name: scores[name] for name in ("cider_d", "bleu_4", "rouge_l")}
         self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
 

@@ -1,7 +1,8 @@
 """The options that name a model and say how it decodes, and the pipeline that they give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from caption_common.options import option, options_of
@@ -51,6 +52,8 @@ def load_pipeline(args: ModelOptions) -> Any:
             torch.empty(0, device=args.device)
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ValueError(f"Cannot use --device {args.device}: {str(error).splitlines()[0]}. Try cpu.") from error
+    if args.model == "bundled" and not Path(args.model).exists():
+        args = replace(args, model=None)
     loaded: Any
     if args.model and is_stock(args.model, revision=args.revision):
         from captioner.predictions.stock_pipeline import StockPipeline

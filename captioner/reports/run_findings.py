@@ -14,7 +14,7 @@ from captioner.reports.findings import Findings
 from captioner.runs.data import SUBSET_SEED, read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
-from captioner.runs.scored_split import choose_split
+from captioner.runs.scored_split import choose_split, model_to_score
 from captioner.runs.settings import SECTIONS, Settings
 from captioner.studies.cell_result import captions_of, load_trained, noise_of, summary_of
 from captioner.studies.folder import Json
@@ -29,8 +29,9 @@ logger = logging.getLogger(__name__)
 def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metrics: Sequence[str]) -> Findings:
     run = RunFolder(folder)
     record = run.record()
+    record["stages"] = [stage for stage in record["stages"] if stage["objective"] != "text"]
     if not record["stages"]:
-        raise ValueError(f"{folder} has no training to report. Give a folder that `captioner train` wrote.")
+        raise ValueError(f"{folder} has no training on pictures to report. Give a folder that `captioner train` wrote.")
     begun, known = record.get("run", {}), options_of(Settings).keys() | SECTIONS
     saved = {name: value for name, value in begun.get("settings", {}).items() if name in known}
     settings = Settings(**saved, defaults=defaults_of(begun))
@@ -46,6 +47,8 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
         logger.info("With --data, the report also has test scores, rewards and pictures.")
     else:
         data = read_data(source, read_options, settings)
+        if (twin := model_to_score(str(folder), data, args.split, begun)) != str(folder):
+            return run_findings(Path(str(twin)), source, read_options, args, metrics)
         require_fitting_inputs(load_trained(folder).model, data)
         findings.split, rows, _ = choose_split(data, source, folder, args.split, begun)
         usable, _ = require_usable(DatasetDict({findings.split: rows}), settings.skip_unusable)

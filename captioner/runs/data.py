@@ -8,11 +8,12 @@ from datasets import Dataset, DatasetDict
 from transformers import PreTrainedModel
 
 from caption_metrics.tokenizers import suggest_tokenizer
-from captioner.runs.settings import Settings
+from captioner.runs.settings import BUNDLED, Settings
 from dataset_scripts import load_captions
 from dataset_scripts.checking import require_usable
 from dataset_scripts.objects import add_objects
-from dataset_scripts.selection import hold_out, keep_captions, keep_inputs, split_off
+from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.selection import folds_of, hold_out, keep_captions, keep_inputs, split_off
 from dataset_scripts.supertags import add_supertags
 from model_cards.card import LABEL_SOURCES
 from model_cards.record import portable_id
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 Facts = dict[str, Any]
 # Runs with different seeds are scored on the same inputs.
 SUBSET_SEED = 0
+_MOST_CROSS_VALIDATED = 500
 
 
 def held_out_rows(train: Dataset, run: Facts) -> list[int]:
@@ -34,29 +36,55 @@ def held_out_rows(train: Dataset, run: Facts) -> list[int]:
 
 def read_data(source: Any, read_options: dict[str, Any], settings: Settings) -> DatasetDict:
     # COCO's object labels are slow to read, and only MLAIC has a use for them.
-    return load_captions(source, **({} if settings.model == "mlaic" else {"instances": ["none"]}) | read_options)
+    unneeded = {} if settings.model == "mlaic" else {"instances": ["none"]}
+    try:
+        return load_captions(source, **unneeded | read_options)
+    except NoCaptionsError as error:
+        raise ValueError(f"{error} To train on sentences that have no pictures, give them as --texts.") from None
 
 
-def training_data(data: DatasetDict, settings: Settings, start: Adapter | None) -> tuple[DatasetDict, Facts]:
+def training_data(
+    data: DatasetDict, settings: Settings, start: Adapter | None, may_cross_validate: bool = False
+) -> tuple[DatasetDict, Facts]:
     """The training and validation splits, and what the record says of them."""
+    if settings.sentences == "alone":
+        return data, {"held_out": [], "skipped": {}}
+    texts = data.get("text")
+    data = DatasetDict({split: rows for split, rows in data.items() if split != "text"})
+    pictured = {name for rows in data.values() for name in rows["id"][:]} if texts else set()
     if start:
         require_fitting_inputs(start.model, data)
     earlier_run = start.record().get("run", {}) if start else {}
-    data, facts = _select_data(data, settings, earlier_run)
+    data, facts = _select_data(data, settings, earlier_run, may_cross_validate)
     if settings.model == "mlaic":
         data, task_facts = _add_task_labels(data, settings, start.model if start else None, earlier_run)
         facts |= task_facts
+    if texts:
+        data["text"] = _without_pictures(texts, pictured)
     return data, facts
 
 
-def _select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> tuple[DatasetDict, Facts]:
+def _without_pictures(texts: Dataset, pictured: set[str]) -> Dataset:
+    """The captions of the data's own inputs must not get past the hold-out, or past re-K, as --texts."""
+    rows = [row for row, name in enumerate(texts["id"][:]) if name not in pictured]
+    if not rows:
+        raise ValueError("--texts holds only captions of the inputs in --data. Leave it out.")
+    if len(rows) < len(texts):
+        logger.info("%d inputs of --texts are in --data too, and are left out of the texts.", len(texts) - len(rows))
+    return texts.select(rows)
+
+
+def _select_data(
+    data: DatasetDict, settings: Settings, earlier_run: Facts, may_cross_validate: bool
+) -> tuple[DatasetDict, Facts]:
     data, skipped = require_usable(data, settings.skip_unusable)
     if "train" not in data:
         raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
     train, held_out = with_captions(data["train"], "training"), []
+    validation = None
     if "validation" in data and any(data["validation"]["captions"][:]):
         validation = with_captions(data["validation"], "validation")
-    else:
+    elif not (may_cross_validate and _suits_cross_validation(train, settings)):
         unseen = held_out_rows(train, earlier_run)
         if 0 < len(unseen) == len(earlier_run["held_out"]) < len(train):  # The starting model trained on the others.
             train, validation = split_off(train, unseen)
@@ -65,7 +93,6 @@ def _select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> t
         held_out = [portable_id(name) for name in validation["id"][:]]
         logger.info("There is no validation split, so %d inputs are held out of training.", len(held_out))
     train = keep_inputs(train, settings.train_inputs, settings.seed)
-    validation = keep_inputs(validation, settings.validation_inputs, SUBSET_SEED)
     if settings.captions_per_image:
         train = keep_captions(train, settings.captions_per_image, settings.seed)
     earlier = earlier_run.get("settings", {}).get("captions_per_image")
@@ -76,8 +103,28 @@ def _select_data(data: DatasetDict, settings: Settings, earlier_run: Facts) -> t
             *(settings.init or "The warm-up", earlier or "all", settings.captions_per_image or "all"),
         )
     captions = sum(map(len, train["captions"][:]))
+    if validation is None:
+        logger.info("Training on %d inputs with %d captions, which take turns in validation.", len(train), captions)
+        return DatasetDict(train=train), {"held_out": [], "skipped": skipped, "cross_validated": True}
+    validation = keep_inputs(validation, settings.validation_inputs, SUBSET_SEED)
     logger.info("Training on %d inputs with %d captions; validating on %d.", len(train), captions, len(validation))
     return DatasetDict(train=train, validation=validation), {"held_out": held_out, "skipped": skipped}
+
+
+def _suits_cross_validation(train: Dataset, settings: Settings) -> bool:
+    """It is quick for few inputs, where a tenth of them would be missed and would tell little."""
+    train = keep_inputs(train, settings.train_inputs, settings.seed)
+    # Any of these asks for validation or checkpoints of another kind.
+    own_ways = ("metric_for_best_model", "keep_best_model", "save_steps", "save_strategy", "eval_on_start")
+    is_plain = settings.xe.get("eval_strategy") == "steps" and not settings.xe.keys() & own_ways
+    return (
+        settings.init == BUNDLED
+        and settings.stages[-1] == "xe"
+        and is_plain
+        and not (settings.validation_inputs or settings.train_backbone)
+        and len(train) <= _MOST_CROSS_VALIDATED
+        and min(map(len, folds_of(train, settings.seed))) >= 2
+    )
 
 
 def _add_task_labels(

@@ -16,9 +16,14 @@ from trainers import CaptionTrainingArguments, GPCTrainingArguments
 
 Defaults = dict[str, Any]
 
+_STARTS = Path(__file__).with_name("starts")
 _BACKBONE = "microsoft/resnet-50"
 # An epoch of a small data set is a handful of steps, so by default it gets more epochs, up to a limit.
-_EPOCH_RULE = {"xe": {"fewest_steps": 600, "most_epochs": 100}, "rl": {"fewest_steps": 100, "most_epochs": 20}}
+_EPOCH_RULE = {
+    "xe": {"fewest_steps": 600, "most_epochs": 100},
+    "rl": {"fewest_steps": 100, "most_epochs": 20},
+    "adapting": {"fewest_steps": 160, "most_epochs": 40, "fewest_epochs": 4},
+}
 # Release 0.1 stored none. A later setting whose default changes results is added here, with the value that does not.
 _FIRST_RELEASE = Path(__file__).with_name("first_defaults.json")
 
@@ -34,7 +39,15 @@ def current_defaults() -> Defaults:
         models[name] = {"architecture": sizes, "decoding": model.default_decoding}
     settings = {name: entry.default for name, entry in options_of(Settings).items()}
     stages = {"xe": CaptionTrainingArguments.own_defaults(), "rl": GPCTrainingArguments.own_defaults()}
-    return {"settings": settings, "recipes": recipes, "models": models, "epochs": _EPOCH_RULE, **stages}
+    starts = {"is_chosen": True} | {path.stem: read_recipe(str(path)) for path in sorted(_STARTS.glob("*.yaml"))}
+    return {
+        "settings": settings,
+        "recipes": recipes,
+        "models": models,
+        "epochs": _EPOCH_RULE,
+        "starts": starts,
+        **stages,
+    }
 
 
 def defaults_of(begun: dict[str, Any] | None) -> Defaults:

@@ -28,6 +28,10 @@ class RunFolder:
         self._identity_file = self.checkpoints / "run.json"
         self._lock_file = self.checkpoints / "run.lock"
 
+    def stage_model(self, objective: str) -> Path:
+        """Where a stage leaves its model for the next."""
+        return self.path / objective
+
     @property
     def is_finished(self) -> bool:
         return holds_model(self.path)
@@ -86,7 +90,8 @@ class RunFolder:
                 yield
             except (ValueError, OSError):
                 # A run that fails before it has saved anything must not bar the corrected command.
-                if not self.xe_model.exists() and not any(self.checkpoints.glob("*/checkpoint-*")):
+                has_model = any(self.stage_model(name).exists() for name in ("text", "xe"))
+                if not has_model and not any(self.checkpoints.glob("*/checkpoint-*")):
                     self._identity_file.unlink()
                     for stage in filter(Path.is_dir, list(self.checkpoints.iterdir())):
                         remove_folder(stage)

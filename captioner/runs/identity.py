@@ -23,7 +23,7 @@ _INCIDENTAL = (
 def settings_identity(settings: Settings) -> dict[str, Any]:
     values = dataclasses.asdict(settings)
     del values["defaults"]
-    for stage in ("xe", "rl"):
+    for stage in ("text", "xe", "rl"):
         values[stage] = {name: value for name, value in values[stage].items() if not name.startswith(_INCIDENTAL)}
     for name in ("backbone", "init", "detector", "tag_file"):
         values[name] = values[name] and portable_name(values[name])
@@ -33,10 +33,10 @@ def settings_identity(settings: Settings) -> dict[str, Any]:
 def data_identity(data: DatasetDict, start: Adapter) -> dict[str, str]:
     """Digests of what training reads. Withheld captions and the test split are no part of it."""
     digests = {"starting weights": weights_digest(start.starting_weights())}
-    for split in ("train", "validation"):
-        rows = data[split]
+    for split, rows in data.items():
         columns = {name: rows[name][:] for name in ("captions", "objects", "tags") if name in rows.column_names}
-        for name, values in {"media files": input_digests(rows["file"][:]), **columns}.items():
+        media = {} if split == "text" else {"media files": input_digests(rows["file"][:])}
+        for name, values in (media | columns).items():
             digests[f"{split} {name}"] = xxhash.xxh3_64_hexdigest(json.dumps(values).encode())
     return digests
 

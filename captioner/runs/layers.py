@@ -28,6 +28,7 @@ _ONE_STAGE = {
 }
 _FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
 _PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "train_backbone")
+_PICTURES_ONLY = ("captions_per_image", "train_inputs", "validation_inputs", "skip_unusable", "train_backbone")
 STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
 _MLAIC_ONLY = ("objects", "detector", "syntax", "tag_file")
 
@@ -43,10 +44,10 @@ def checked_layer(given: Layer) -> Layer:
 def _checked_section(name: str, section: Any) -> Layer:
     if not isinstance(section, dict):
         raise ValueError(f"{name} must hold settings of its own, such as `{name}: {{name: value}}`.")
-    if name not in ("xe", "rl"):
+    if name not in ("text", "xe", "rl"):
         return section
     checked = checked_layer(section)
-    if strays := checked.keys() - (XE_FIELDS if name == "xe" else GPC_FIELDS) - {"batch_size"}:
+    if strays := checked.keys() - (GPC_FIELDS if name == "rl" else XE_FIELDS) - {"batch_size"}:
         raise ValueError(f"{min(strays)} is not a training argument of the {name} stage. Move it to the top level.")
     return checked
 
@@ -86,19 +87,32 @@ def _update_stage(stage: Layer, values: Layer) -> None:
     stage.update(values)
 
 
-def resolve_settings(flags: Layer, init_model: str | None = None, defaults: Layer | None = None) -> Settings:
-    """Flags win over the recipe, and the recipe over the defaults. `init_model` is the architecture of `--init`."""
+def asks_for_rl(flags: Layer) -> bool:
+    given = {name for name in flags if name == "rl" or _ONE_STAGE.get(name, ("xe",))[0] == "rl"}
+    return bool(given) and flags.get("rl_epochs") != 0
+
+
+def resolve_settings(
+    flags: Layer, init_model: str | None = None, defaults: Layer | None = None, start: Layer | None = None
+) -> Settings:
+    """Flags win over the recipe, that over what suits the `start`, and that over the defaults.
+
+    `init_model` is the architecture of `--init`.
+    """
     defaults = defaults or current_defaults()
     recipe = _checked_recipe(flags["recipe"], defaults) if "recipe" in flags else {}
     settings = Settings(**defaults["settings"], defaults=defaults)
+    settings.adapts = True if init_model and start else None
     model = flags.get("model") or recipe.get("model") or init_model or settings.model
     if model not in (*ARCHITECTURES, init_model):
         raise ValueError(f"--model is {model!r}, which is not one of {', '.join(ARCHITECTURES)}.")
-    for layer in (_checked_recipe(model, defaults), recipe, flags):
+    for layer in (_checked_recipe(model, defaults), checked_layer(start or {}), recipe, flags):
         _apply(layer, settings)
     if init_model not in (None, model):
         kind = "a model of transformers" if init_model == STOCK else f"a model of the architecture {init_model}"
         raise ValueError(f"--init {settings.init} is {kind}, not {model}. Leave out --init, --model or --recipe.")
+    if "objective" not in flags.keys() | recipe.keys() and asks_for_rl(recipe | flags):
+        settings.objective = defaults["settings"]["objective"]
     if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
         settings.objective = "scst"
     _refuse_contradictions(settings, flags)
@@ -116,17 +130,24 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         (settings.objective != "gpc", _GPC_ONLY, "it needs --objective gpc"),
         (settings.syntax is False, ["tag_file"], "--no-syntax switches the tags off"),
         (settings.objects != "detector", ["detector"], "it needs --objects detector"),
+        (settings.sentences == "alone", _PICTURES_ONLY, "it needs pictures, from --data"),
+        (settings.tokenizer != "word" or settings.model == STOCK, ["keep_style"], "this model writes text as it is"),
         (True, ["resume_from_checkpoint"], "running the same command again resumes by itself"),
     ]
     for applies, names, reason in unused:
         for name in names:
             if applies and name in flags:
                 raise ValueError(f"{flag(name)} would have no effect: {reason}. Leave it out.")
-    if "learning_rate" in flags and "xe" not in settings.stages:
+    if settings.sentences == "alone" and (asks_for_rl(flags) or flags.get("objective", "xe") != "xe"):
+        raise ValueError("RL needs captioned pictures, and there are only --texts. Add --data, or leave RL out.")
+    if "text" in flags and not settings.sentences:
+        raise ValueError("The section `text` would have no effect: it needs --texts. Leave it out.")
+    supervised = {"text", "xe"} & set(settings.stages)
+    if "learning_rate" in flags and not supervised:
         logger.warning("--learning-rate is XE's, and this run has no XE stage. RL takes --rl-learning-rate.")
     if not settings.stages:
         raise ValueError("With these epochs, nothing would be trained. Raise --xe-epochs or --rl-epochs.")
-    if not settings.init and "xe" not in settings.stages:
+    if not settings.init and not supervised:
         raise ValueError("RL cannot start from random weights. Raise --xe-epochs, or give an XE model with --init.")
 
 

@@ -13,6 +13,8 @@ from datasets import DatasetDict
 
 from caption_common.atomic import model_files, new_folder
 from captioner.pushing import check_can_push, push_folder
+from captioner.runs.choice import choose_start
+from captioner.runs.cross_validation import CrossValidation
 from captioner.runs.data import read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
@@ -21,7 +23,9 @@ from captioner.runs.layers import for_inputs
 from captioner.runs.settings import Settings
 from captioner.runs.stages import TRAINERS, fit_epochs_to_data, stage_arguments
 from captioner.runs.start import load_start, new_model, settings_for, start_of
+from captioner.runs.wording import fit_wording
 from dataset_scripts.stored_features.locators import has_stored_features
+from dataset_scripts.texts import load_texts
 from trainers import CaptionTrainingArguments
 from trainers.adapters.base import Adapter
 from trainers.resumable import checkpoints_in
@@ -36,54 +40,73 @@ def run_training(
     flags: dict[str, Any],
     warm_up: Path | None = None,
     defaults: dict[str, Any] | None = None,
+    texts: Any = None,
 ) -> dict[str, Any] | None:
     """Returns the finished model's record, in the first process.
 
     A study gives data that it has read, and so no `read_options`; its `defaults`; and the XE model of an RL cell.
     """
     folder = RunFolder(output)
-    settings = settings_for(flags, defaults or defaults_of(folder.saved_identity()))
-    start = load_start(origin, settings) if (origin := warm_up or settings.init) else None
-    stages = {
-        name: stage_arguments(settings, name, folder.checkpoints / name, start_of(settings))
-        for name in settings.stages
-        if name != "xe" or warm_up is None
-    }
+    defaults = defaults or defaults_of(folder.saved_identity())
+    if texts is not None:
+        flags = {**flags, "sentences": "alone" if source is None else "first"}
+    settings = settings_for(flags, defaults)
+    _stages(settings, folder, warm_up)  # Refuses wrong arguments before any data is read.
     processes = PartialState()
     hub = _hub_options(settings, output)
     if hub and processes.is_main_process:
         check_can_push(hub["repo_id"], hub["private"], hub["token"])
 
     with processes.main_process_first():
-        data = source if read_options is None else read_data(source, read_options, settings)
+        data, chosen = source, None
+        if read_options is not None:
+            data = DatasetDict() if source is None else read_data(source, read_options, settings)
+            if texts is not None:
+                data["text"] = load_texts(texts, read_options.get("encoding"))
+            settings = settings_for(flags, defaults, chosen := choose_start(flags, data, defaults))
         settings = for_inputs(settings, flags, has_stored_features(data))
         identity: dict[str, Any] = {"settings": settings_identity(settings)}
         folder.refuse_other_run(identity)
-        data, facts = training_data(data, settings, start)
-        model = start or new_model(settings, data["train"], processes.device.type == "cpu")
+        start = load_start(origin, settings) if (origin := warm_up or settings.init) else None
+        data, facts = training_data(data, settings, start, may_cross_validate=read_options is not None)
+        if start is None and "train" not in data:
+            raise ValueError("A new model needs pictures. With --texts alone, leave out the flags that name a model.")
+        model = start or new_model(settings, data["train"], processes.device.type == "cpu", data.get("text"))
         identity["data"] = data_identity(data, model)
         folder.refuse_other_run(identity)
     del start
-    facts["defaults"] = settings.defaults
+    run = {**identity, **facts, "defaults": settings.defaults, "earlier_stages": len(model.record()["stages"])}
+    if chosen and "objective" not in flags:
+        run["keeps_xe"] = True  # Programs count on xe/ in the folder of a run that names no objective.
 
     with folder.claimed(identity, settings.defaults) if processes.is_main_process else nullcontext():
         processes.wait_for_everyone()
         if folder.is_finished:
             logger.info("%s already holds this run, finished.", output)
         else:
-            for objective, args in stages.items():
-                fit_epochs_to_data(args, settings, objective, data["train"])
+            if warm_up is None:
+                fit_wording(model, data, settings)
+            for objective, args in _stages(settings, folder, warm_up).items():
                 is_last = objective == settings.stages[-1]
-                _run_stage(model, objective, args, data, folder, {**identity, **facts}, is_last)
+                if is_last or not folder.stage_model(objective).exists():
+                    _run_stage(model, objective, args, data, folder, settings, run)
                 if not is_last:
                     del model
                     gc.collect()  # A trainer and its model refer to each other.
-                    # RL starts from the saved model whether or not the run was interrupted.
-                    model = load_start(folder.xe_model, settings)
+                    # A stage starts from the saved model whether or not the run was interrupted.
+                    model = load_start(folder.stage_model(objective), settings)
         processes.wait_for_everyone()
     if not processes.is_main_process:
         return None
     return folder.record() | ({"url": push_folder(output, **hub)} if hub else {})
+
+
+def _stages(settings: Settings, folder: RunFolder, warm_up: Path | None) -> dict[str, CaptionTrainingArguments]:
+    return {
+        name: stage_arguments(settings, name, folder.checkpoints / name, start_of(settings))
+        for name in settings.stages
+        if name != "xe" or warm_up is None
+    }
 
 
 def _run_stage(
@@ -92,20 +115,37 @@ def _run_stage(
     args: CaptionTrainingArguments,
     data: DatasetDict,
     folder: RunFolder,
+    settings: Settings,
     run: dict[str, Any],
-    is_last: bool,
 ) -> None:
-    if is_last or not folder.xe_model.exists():
-        # Logs outlive the checkpoints.
-        logs = os.environ.get("TENSORBOARD_LOGGING_DIR", folder.logs / objective)
-        with patch_environment(TENSORBOARD_LOGGING_DIR=logs):
-            trainer = TRAINERS[objective](model, args, train_dataset=data["train"], eval_dataset=data["validation"])
-            trainer.train(resume_from_checkpoint=bool(checkpoints_in(Path(args.output_dir))))
-        model.attach_record({**trainer.record, "run": run})
+    train = data["text" if objective == "text" else "train"]
+    fit_epochs_to_data(args, settings, objective, train)
+    if "validation" not in data and objective == "text":
+        args.eval_strategy = type(args.eval_strategy)("no")
+
+    def save(record: dict[str, Any], target: Path) -> None:
+        model.attach_record(record)
         if args.should_save:
-            with model_files(folder.path) if is_last else new_folder(folder.xe_model) as staging:
+            with model_files(target) if target == folder.path else new_folder(target) as staging:
                 model.save(staging)
-        trainer.accelerator.wait_for_everyone()
+
+    # Logs outlive the checkpoints.
+    with patch_environment(TENSORBOARD_LOGGING_DIR=os.environ.get("TENSORBOARD_LOGGING_DIR", folder.logs / objective)):
+        if objective == "xe" and run.get("cross_validated"):
+            folds = CrossValidation(model, args, train)
+            folds.choose()
+            record, held_out = folds.first_fold()
+            save({**record, "run": {**run, "held_out": held_out, "cross_validated": False}}, folder.xe_model)
+            save({**folds.train_on_all(), "run": run}, folder.path)
+        else:
+            trainer = TRAINERS[objective](model, args, train_dataset=train, eval_dataset=data.get("validation"))
+            trainer.train(resume_from_checkpoint=bool(checkpoints_in(Path(args.output_dir))))
+            is_last = objective == settings.stages[-1]
+            if not is_last or (objective == "xe" and run.get("keeps_xe")):
+                save({**trainer.record, "run": run}, folder.stage_model(objective))
+            if is_last:
+                save({**trainer.record, "run": run}, folder.path)
+    PartialState().wait_for_everyone()
 
 
 def _hub_options(settings: Settings, output: Path) -> dict[str, Any] | None:

@@ -1,13 +1,30 @@
 """Picks the split on which a trained model is scored."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
+from caption_common.atomic import holds_model
 from captioner.runs.data import held_out_rows, source_name
 from dataset_scripts.selection import split_off
 from dataset_scripts.tables.names import split_named
 
 logger = logging.getLogger(__name__)
+
+
+def model_to_score(model: str | None, data: Any, asked: str | None, run: dict[str, Any]) -> str | None:
+    """After cross-validation the model has learnt from every input, and only its `xe/` has some held out."""
+    has_own_split = any(name in data for name in ("test", "validation"))
+    if not run.get("cross_validated") or has_own_split or split_named(asked or "validation") != "validation":
+        return model
+    twin = Path(str(model), "xe")
+    if not holds_model(twin):
+        raise ValueError(
+            f"{model} was trained on all of its data, and the xe/ folder that held some out is not beside it. Give "
+            "data with a test split, or add --split train."
+        )
+    logger.info("%s learnt from all of its data, so %s, trained alike on three quarters, is scored.", model, twin)
+    return str(twin)
 
 
 def choose_split(

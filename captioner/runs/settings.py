@@ -9,7 +9,8 @@ from captioner.runs.recipe import recipe_names
 
 # What `Settings.model` is for a model of transformers.
 STOCK = "stock"
-SECTIONS = ("architecture", "decoding", "xe", "rl")
+BUNDLED = "bundled"
+SECTIONS = ("architecture", "decoding", "text", "xe", "rl")
 
 _what = partial(option, group="what to train", least=1)
 _pace = partial(option, None, group="how long and how fast", least=0)
@@ -20,18 +21,24 @@ _task = partial(option, group="MLAIC's extra tasks")
 
 @dataclass
 class Settings:
-    """`xe` and `rl` hold each stage's training arguments, and its global `batch_size`."""
+    """`xe` and `rl` hold each stage's training arguments, and its global `batch_size`.
+
+    `text` holds those in which the stage on sentences alone differs from XE.
+    """
 
     model: str = _what("lstm", "the architecture: lstm, mlaic or transformer", "NAME")
     objective: Literal["xe", "scst", "gpc"] = _what("gpc", "what follows the XE warm-up, if anything")
     backbone: str | None = _what(None, "a transformers vision model or folder (default: microsoft/resnet-50)", "ID")
-    init: str | None = _what(None, "go on from a captioner of ours or of transformers; RL then skips XE", "MODEL")
+    init: str | None = _what(
+        None, "`bundled`, or a captioner of ours or of transformers, for which RL skips XE", "MODEL"
+    )
     captions_per_image: int | None = _what(None, "keep K captions of each training input", "K")
     train_inputs: int | None = _what(None, "keep N training inputs, chosen by the seed", "N")
     validation_inputs: int | None = _what(None, "validate on N inputs, the same for every seed", "N")
     skip_unusable: bool = _what(False, "leave out files that cannot be read", negatable=True)
 
     tokenizer: Literal["word", "subword"] = _input("word", "subword keeps case and punctuation")
+    keep_style: bool = _input(False, "give words the captions' case and punctuation", negatable=True)
     min_count: int | None = _input(None, "rarer words are unknown (default: from the data)", "N")
     max_caption_length: int | None = _input(None, "in tokens (default: from the data)", "N")
     image_size: int | None = _input(None, "default: the backbone's", "PIXELS")
@@ -51,6 +58,9 @@ class Settings:
 
     architecture: dict[str, Any] = field(default_factory=dict)
     decoding: dict[str, Any] = field(default_factory=dict)
+    sentences: Literal["alone", "first"] | None = None  # Whether --texts is given, and pictures are too.
+    adapts: bool | None = None  # Whether `init` is the bundled model, or one that came from it.
+    text: dict[str, Any] = field(default_factory=dict)
     xe: dict[str, Any] = field(default_factory=dict)
     rl: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # Of the release that began the run: see defaults.py.
@@ -59,11 +69,19 @@ class Settings:
     def seed(self) -> int:
         return self.xe.get("seed", self.defaults["xe"]["seed"])
 
+    def arguments(self, objective: str) -> dict[str, Any]:
+        """The training arguments that were set for a stage."""
+        return {"text": self.xe | self.text, "xe": self.xe}.get(objective, self.rl)
+
     @property
     def stages(self) -> list[str]:
         """The objectives that run, in order."""
-        xe_epochs = self.xe.get("num_train_epochs", 0 if self.init and self.objective != "xe" else None)
-        stages = [] if xe_epochs == 0 else ["xe"]
+        if self.sentences == "alone":
+            return ["text"]
+        skips_xe = self.init not in (None, BUNDLED) and self.objective != "xe"
+        stages = ["text"] if self.sentences else []
+        if self.xe.get("num_train_epochs", 0 if skips_xe else None) != 0:
+            stages.append("xe")
         if self.objective != "xe" and self.rl.get("num_train_epochs") != 0:
             stages.append(self.objective)
         return stages

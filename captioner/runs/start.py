@@ -1,5 +1,6 @@
 """Makes the model that a run starts from."""
 
+import json
 import logging
 from functools import partial
 from pathlib import Path
@@ -10,16 +11,19 @@ from datasets import Dataset
 from huggingface_hub.errors import StrictDataclassError
 from transformers import set_seed
 
+from caption_common.atomic import holds_model
 from captioner.runs.defaults import former_defaults
 from captioner.runs.layers import STOCK_ONLY, resolve_settings
-from captioner.runs.settings import STOCK, Settings
+from captioner.runs.settings import BUNDLED, STOCK, Settings
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.stored_features.reading import read_features
-from modeling_captioning import CaptioningProcessor
+from model_cards.record import record_of
+from modeling_captioning import CaptioningProcessor, bundled
 from modeling_captioning.architectures import ARCHITECTURES
 from modeling_captioning.backbones import optional_file, portable_name
 from modeling_captioning.decoding_options import set_decoding
 from modeling_captioning.loading import is_stock, load_model, read_config
+from modeling_captioning.model_folder import BRIDGE_NAME, RECORD_NAME
 from modeling_captioning.modeling_base import Captioner
 from trainers import StockCaptioner
 from trainers.adapters.base import Adapter
@@ -31,16 +35,17 @@ _INPUTS_SAMPLED, _RARELY = 5000, 0.05
 _PROCESSOR_SETTINGS = ("tokenizer", "min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
 
-def new_model(settings: Settings, train: Dataset, on_cpu: bool) -> Adapter:
+def new_model(settings: Settings, train: Dataset, on_cpu: bool, texts: Dataset | None = None) -> Adapter:
+    captions = train["captions"][:] + (texts["captions"][:] if texts else [])
     architecture = ARCHITECTURES[settings.model]
     chosen = {name: value for name in _PROCESSOR_SETTINGS if (value := getattr(settings, name)) is not None}
     if is_stored := has_stored_features(train):
         width = read_features(train[0]["file"]).shape[1]
         logger.info("The inputs are stored features of %d channels, so no backbone or pixel setting is used.", width)
-        processor = CaptioningProcessor.for_features(width, train["captions"][:], **chosen)
+        processor = CaptioningProcessor.for_features(width, captions, **chosen)
         build = architecture.for_features
     else:
-        processor = CaptioningProcessor.from_backbone(str(settings.backbone), train["captions"][:], **chosen)
+        processor = CaptioningProcessor.from_backbone(str(settings.backbone), captions, **chosen)
         build = partial(architecture.from_backbone, str(settings.backbone))
     config = former_defaults(settings, "architecture") | {"train_backbone": bool(settings.train_backbone)}
     if settings.model == "mlaic":
@@ -78,16 +83,26 @@ def _shortest_unrepeated(processor: CaptioningProcessor, train: Dataset) -> int:
     return 0
 
 
-def settings_for(flags: dict[str, Any], defaults: dict[str, Any]) -> Settings:
-    """Resolves the flags in the light of what `--init` holds."""
+def settings_for(flags: dict[str, Any], defaults: dict[str, Any], start: str | None = None) -> Settings:
+    """Resolves the flags in the light of what `--init` holds, or of the `start` that was chosen for them."""
+    if start == BUNDLED:
+        flags = {**flags, "init": BUNDLED}
     if not (init := flags.get("init")):
-        return resolve_settings(flags, None, defaults)
-    if is_stock(init):
+        return resolve_settings(flags, None, defaults, defaults["starts"].get(start))
+    if start != BUNDLED and init == BUNDLED and holds_model(Path(init)):
+        flags = {**flags, "init": (init := f"./{init}")}
+    if init != BUNDLED and is_stock(init):
         return resolve_settings(flags, STOCK, defaults)
-    architecture, config = read_config(init)
+    architecture, config = read_config(bundled.FOLDER if init == BUNDLED else init)
+    suited = {}
+    if init == BUNDLED or optional_file(init, BRIDGE_NAME):
+        # New words need the backbone's text tower. If that is a local folder, --backbone says where.
+        suited = defaults["starts"][BUNDLED] | {"backbone": flags.get("backbone", config["backbone_name"])}
+        if init != BUNDLED:
+            del suited["objective"]
     if "backbone" in flags and portable_name(flags["backbone"]) == config.get("backbone_name"):
         flags = {name: value for name, value in flags.items() if name != "backbone"}
-    return resolve_settings(flags, architecture, defaults)
+    return resolve_settings(flags, architecture, defaults, suited)
 
 
 def start_of(settings: Settings) -> str:
@@ -105,11 +120,23 @@ def load_start(source: str | Path, settings: Settings) -> Adapter:
         options = {name: getattr(settings, name) for name in (*STOCK_ONLY, "max_caption_length")}
         adapter = StockCaptioner(source, train_backbone=bool(settings.train_backbone), **options)
     else:
-        adapter = CaptionerAdapter(_adjusted(load_model(source, torch.float32), settings))
+        model = _bundled_start() if source == BUNDLED else load_model(source, torch.float32)
+        adapter = CaptionerAdapter(_adjusted(model, settings))
     if settings.architecture and source == settings.init:
         logger.warning("The recipe's architecture is not used: %s brings its own.", source)
     adapter.set_decoding(settings.decoding)
     return adapter
+
+
+def _bundled_start() -> Captioner:
+    """Its own stages are no part of the user's record, which keeps only their data's credit."""
+    model = bundled.load_bundled()
+    record = record_of(model)
+    start = {"name": "the bundled model", "data": [stage["data"] for stage in record["stages"]]}
+    model.attach_description(
+        {RECORD_NAME: json.dumps({"format_version": record["format_version"], "stages": [], "start": start}).encode()}
+    )
+    return model
 
 
 def _adjusted(model: Captioner, settings: Settings) -> Captioner:

@@ -48,7 +48,7 @@ def choose_columns(table: Table, options: ReadOptions) -> Columns:
         objects = next((column for column in free if plain(column) in ("objects", "objectlabels")), None)
     file = file or _file_column(table, [column for column in free if column not in (split, objects)])
     free = [column for column in free if column not in (file, split, objects)]
-    captions = captions or _caption_columns(table, [column for column in free if column != group])
+    captions = captions or caption_columns(table, [column for column in free if column != group])
     id_column = None
     if _OWN_COLUMNS <= set(table.columns) <= _OWN_COLUMNS | {"objects", "group"} and table.format == "datasets":
         # Rows that load_captions gave come back unchanged.
@@ -103,7 +103,7 @@ def _file_column(table: Table, free: list[str]) -> str:
     return _only(table, next(filter(None, tiers), []), "file names", "--file-column")
 
 
-def _caption_columns(table: Table, free: list[str]) -> list[str]:
+def caption_columns(table: Table, free: list[str]) -> list[str]:
     named = _matching(free, CAPTION_COLUMN)
     named = [column for column in named if _sample(table, column)] or named
     # caption_1, caption_2 and so on are one family.

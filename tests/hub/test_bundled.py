@@ -18,6 +18,7 @@ from modeling_captioning import (
 )
 from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.loading import load_model
+from trainers.text.bridge import TextBridge
 
 
 @pytest.fixture
@@ -59,7 +60,9 @@ def test_the_real_one_is_small_and_whole():
         name: weight.shape for name, weight in wanted.items() if not name.startswith("encoder.")
     }
     assert len(CaptioningProcessor.from_pretrained(folder).tokenizer) == config.vocab_size
-    assert NgramFrequencies.from_bytes((folder / "ngram_frequencies.safetensors").read_bytes()).inputs == 6000
+    assert NgramFrequencies.from_bytes((folder / "ngram_frequencies.safetensors").read_bytes()).inputs > 10000
+    bridge = TextBridge.from_bytes((folder / "text_bridge.safetensors").read_bytes())
+    assert bridge.directions.shape == (config.vocab_size, config.feature_size)
     assert GenerationConfig.from_pretrained(folder).consensus_samples
     backbone = json.loads((folder / "backbone.json").read_text())["name"]
     assert ModelCard.load(folder / "README.md").data.base_model == backbone == config.backbone_name

@@ -21,7 +21,7 @@ def wide_model(make_model):
             kind, [*words, "red square circle a b c"], processor_settings={"max_caption_length": 6}, **sizes
         )
         with torch.no_grad():
-            model.word_head.weight *= 20 if kind == "mlaic" else 4
+            model.word_head.weight *= {"lstm": 4, "mlaic": 20, "transformer": 1}[kind]
             model.word_head.bias[model.config.eos_token_id] += 6
         return model
 

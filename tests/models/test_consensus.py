@@ -77,3 +77,14 @@ def test_what_it_cannot_do_is_refused(make_model, tiny_model_folder, random_feat
         model.generate(features=random_features(model, 1), consensus_samples=4, num_beams=1)
     with pytest.raises(ValueError, match="damaged"):
         NgramFrequencies.from_bytes((tiny_model_folder / "ngram_frequencies.safetensors").read_bytes()[:-3])
+
+
+def test_no_caption_ends_on_a_non_final_token(make_model, random_features):
+    model = make_model("lstm", ["red circle square"], processor_settings={"max_caption_length": 3})
+    options = {"features": random_features(model, 1), "num_beams": 30, "num_return_sequences": 30}
+
+    def last_words(**more):
+        rows = model.generate(**options, **more).tolist()
+        return {row[row.index(model.config.eos_token_id) - 1] for row in rows if model.config.eos_token_id in row}
+
+    assert (last_words(), last_words(non_final_tokens=[4, 6])) == ({4, 5, 6}, {5})

@@ -141,6 +141,9 @@ def test_constraints_hold(model, beams, random_features):
     ("options", "message"),
     [
         ({"penalty_alpha": 0.5}, "does not support penalty_alpha"),
+        ({"num_beams": "five"}, "must be a whole number"),
+        ({"length_penalty": [1]}, "must be a number"),
+        ({"non_final_tokens": "the"}, "must be a list of token ids"),
         ({"generation_config": GenerationConfig(bad_words_ids=[[4]])}, "does not support bad_words_ids"),
         ({"num_beams": 0}, "num_beams is 0"),
         ({"do_sample": True, "temperature": 0}, "temperature is 0"),

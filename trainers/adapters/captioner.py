@@ -149,6 +149,7 @@ class CaptionerAdapter(Adapter):
             "vocabulary": config.vocab_size,
             "max_caption_length": self.processor.max_caption_length,
             "decoding": describe_decoding(resolve_options(self.model.generation_config, None, {})),
+            **({"keeps_style": True} if self.processor.style else {}),
             **({"feature_skip": True} if getattr(config, "feature_skip", False) else {}),
             **({"backbone_stages": len(config.stage_sizes)} if config.stage_sizes else {}),
             **{column: len(getattr(config, key)) for column, key in self._tasks.items()},

@@ -17,18 +17,25 @@ from trainers.adapters.rows import NOTABLE_SHARE, Rows, padded, require_fitting_
 logger = logging.getLogger(__name__)
 
 
+def labels_of(captions: list[list[str]], processor: CaptioningProcessor) -> list[list[list[int]]]:
+    labels = iter(processor.labels([caption for own in captions for caption in own]))
+    return [[next(labels) for _ in own] for own in captions]
+
+
 class CaptionerRows(Rows):
     def __init__(self, dataset: Dataset, model: Captioner, processor: CaptioningProcessor) -> None:
-        require_fitting_inputs(model, dataset)
         super().__init__(dataset)
         self.processor = processor
-        labels = iter(processor.labels([caption for captions in self.captions for caption in captions]))
-        self.labels = [[next(labels) for _ in captions] for captions in self.captions]
+        self.labels = labels_of(self.captions, processor)
         self.tags = self._tag_labels(getattr(model.config, "tag_names", None))
         self.object_counts = self._object_counts(getattr(model.config, "object_names", None))
+        self._open_inputs(model)
+
+    def _open_inputs(self, model: Captioner) -> None:
+        require_fitting_inputs(model, self.dataset)
         is_frozen = not any(weight.requires_grad for weight in model.encoder.parameters())
         is_cached = is_frozen and not model.config.stored_features
-        self.features = cached_features(self.files, model, processor, PartialState()) if is_cached else None
+        self.features = cached_features(self.files, model, self.processor, PartialState()) if is_cached else None
         if model.config.stored_features:
             self._require_width(model.config.feature_size)
 

@@ -1,0 +1,43 @@
+"""Trains the bundled model, and writes it into the package.
+
+    python scripts/make_bundled.py COCO_TEXT COCO_PHOTOS WORK_FOLDER
+
+COCO_TEXT holds val2014_captions_by_id.json, karpathy_splits/coco_restval.txt and val2017_ids.txt. COCO_PHOTOS holds
+a dataset_coco.json and its photos. Only `restval` is learnt from, less the photos that are test data in COCO 2017.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from datasets import Dataset
+
+import captioner
+from modeling_captioning.bundled import FOLDER, save_bundled
+
+# Trained on with few captions, a model that does not know how to go on would stop after one of these.
+NON_FINAL = ["a", "an", "the", "its", "their", "some", "and", "or", "is", "are", "of", "by", "with", "at", "from"]
+
+
+def main(text_folder: Path, photo_folder: Path, work: Path) -> None:
+    names = (text_folder / "karpathy_splits/coco_restval.txt").read_text().split()
+    restval = {str(int(Path(name).stem.rpartition("_")[2])) for name in names}
+    allowed = restval - set((text_folder / "val2017_ids.txt").read_text().split())
+    captions = json.loads((text_folder / "val2014_captions_by_id.json").read_bytes())
+
+    photos = captioner.load_captions(photo_folder, instances="none")
+    photos["train"] = photos["train"].select([row for row, name in enumerate(photos["train"]["id"]) if name in allowed])
+    del photos["test"]
+    rows = [{"id": name, "captions": captions[name]} for name in sorted(allowed)]
+    texts = Dataset.from_list(rows)
+    for fact in ("dataset_name", "citation", "license", "homepage"):
+        setattr(texts.info, fact, getattr(photos["train"].info, fact))
+
+    captioner.train(photos, work, texts=texts, recipe=FOLDER / "recipe.yaml")
+    model = captioner.pipeline(work).model
+    model.generation_config.non_final_tokens = model.attached_processor().tokenizer.convert_tokens_to_ids(NON_FINAL)
+    save_bundled(model, model.config.backbone_name)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

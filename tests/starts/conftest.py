@@ -1,0 +1,86 @@
+"""A tiny SigLIP, and a bundled model that was made on it as the real one is."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import SiglipConfig, SiglipModel
+
+import captioner
+from caption_cli.demo_data import draw_data_set
+from modeling_captioning import bundled
+from modeling_captioning.vocabulary import build_tokenizer
+
+NEW_WORDS = "ring disc box crimson above ein roter kreis"
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory, shapes):
+    folder = tmp_path_factory.mktemp("towers") / "tiny-siglip"
+    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    captions = [text for own in shapes["train"]["captions"][:] for text in own]
+    tokenizer = build_tokenizer([*captions, NEW_WORDS, "a photo of"], "word", 1)
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    text = sizes | tokens | {"max_position_embeddings": 4}
+    torch.manual_seed(0)
+    config = SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
+    SiglipModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 32}')
+    return folder
+
+
+@pytest.fixture(scope="session")
+def many_shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "many-shapes"
+    draw_data_set(folder, {"train": 500, "validation": 60, "test": 60})
+    return captioner.load_captions(folder)
+
+
+@pytest.fixture(scope="session")
+def made_from_text(siglip, many_shapes, tmp_path_factory):
+    """Its decoder has learnt from sentences alone. Pictures only fitted the bridge."""
+    folder = tmp_path_factory.mktemp("models") / "from-text"
+    sizes = {"embedding_size": 32, "hidden_size": 32, "feature_skip": True}
+    captioner.train(
+        many_shapes,
+        folder,
+        texts=many_shapes["train"]["captions"][:],
+        backbone=siglip,
+        objective="xe",
+        xe_epochs=0,
+        architecture=sizes | dict.fromkeys(["dropout", "feature_dropout", "embedding_dropout"], 0.0),
+        text={"num_train_epochs": 20, "learning_rate": 0.02, "eval_strategy": "steps", "eval_steps": 0.5},
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle_folder(made_from_text, siglip, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundles") / "bundled"
+    bundled.save_bundled(captioner.pipeline(made_from_text).model, str(siglip), folder)
+    return folder
+
+
+@pytest.fixture
+def bundle(bundle_folder, siglip, monkeypatch):
+    monkeypatch.setattr(bundled, "FOLDER", bundle_folder)
+    monkeypatch.chdir(siglip.parent)  # Where its name leads to it, as a Hub id would.
+
+
+@pytest.fixture
+def own_data(many_shapes, tmp_path):
+    """A user's table with one reworded caption for each picture, and no splits."""
+
+    def write(reword, count=48):
+        # Ids decide the folds, so they must not hold a temporary folder's name.
+        rows = [
+            {"file": Path(shutil.copy(row["file"], tmp_path)).name, "caption": reword(row["captions"][0])}
+            for row in many_shapes["test"].select(range(count))
+        ]
+        (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return tmp_path / "own.jsonl"
+
+    return write

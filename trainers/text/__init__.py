@@ -1,0 +1,1 @@
+"""Learning from sentences that have no pictures, and learning new words."""

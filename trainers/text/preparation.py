@@ -1,0 +1,86 @@
+"""Gives a model its text bridge, or new words."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from dataset_scripts.cache.word_vectors import word_vectors
+from dataset_scripts.selection import keep_inputs
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.vocabulary import frequent_words, with_new_words
+from trainers.adapters.captioner import CaptionerAdapter
+from trainers.adapters.captioner_rows import labels_of
+from trainers.text.bridge import FEWEST_PICTURES, MOST_PICTURES, TextBridge
+
+logger = logging.getLogger(__name__)
+
+_NEIGHBOURS, _SHARPNESS = 8, 20.0
+# Until it is trained, a new word must not push out the known words that it is like.
+_NEW_WORD_HANDICAP = 3.0
+
+
+def bridge_of(model: Captioner) -> TextBridge | None:
+    content = model.text_bridge()
+    return None if content is None else TextBridge.from_bytes(content)
+
+
+def fit_bridge(adapter: CaptionerAdapter, backbone: str, texts: Dataset, pictures: Dataset | None) -> None:
+    model, tokenizer = adapter.model, adapter.processor.tokenizer
+    config = model.config
+    reads_text_space = not (config.attends or config.stage_sizes or config.stored_features or config.train_backbone)
+    if not reads_text_space or adapter.facts()["tokenizer"] != "word":
+        raise ValueError(
+            "--texts needs a model that reads one pooled feature of a frozen SigLIP backbone, and writes whole words. "
+            "Leave out --model, --backbone, --recipe and --init to start from the bundled model, which does."
+        )
+    if pictures is None or len(pictures) < FEWEST_PICTURES:
+        raise ValueError(
+            f"With this backbone, --texts needs {FEWEST_PICTURES} captioned training pictures, to learn how pictures "
+            "differ from their words. Leave out --backbone and --init to start from the bundled model."
+        )
+    is_word = torch.tensor([token not in tokenizer.all_special_ids for token in range(len(tokenizer))])
+    words = tokenizer.convert_ids_to_tokens(is_word.nonzero()[:, 0].tolist())
+    vectors = torch.zeros(len(tokenizer), config.feature_size)
+    vectors[is_word] = word_vectors(backbone, words)
+    rows = adapter.encode(keep_inputs(pictures, MOST_PICTURES, seed=0))
+    features = rows.inputs(range(len(rows)))["features"]
+    bridge = TextBridge.fit(vectors, is_word, labels_of(texts["captions"][:], adapter.processor), rows.labels, features)
+    model.attach_text_bridge(bridge.to_bytes())
+    if not model.standardizer.is_fitted:
+        model.standardizer.fit(features)
+
+
+def learn_new_words(
+    adapter: CaptionerAdapter, bridge: TextBridge, backbone: str, groups: Sequence[Sequence[str]]
+) -> None:
+    """Each starts as a blend of the known words that lie nearest to it in the text tower.
+
+    Words are counted in each group of captions apart, so that many sentences do not drown a few captions' terms.
+    """
+    model, processor = adapter.model, adapter.processor
+    known = processor.tokenizer.get_vocab()
+    wanted = dict.fromkeys(word for captions in groups for word in frequent_words(captions, None)[0])
+    if not (words := [word for word in wanted if word not in known]):
+        return
+    logger.info("Adding %d words to the model's %d, such as %s.", len(words), len(known), ", ".join(words[:5]))
+    grown = bridge.with_new_words(word_vectors(backbone, words))
+    likeness = (grown.directions[len(known) :] @ bridge.directions.T).masked_fill(bridge.weights == 0, -torch.inf)
+    nearest = likeness.topk(min(_NEIGHBOURS, len(known)))
+    shares = (_SHARPNESS * nearest.values).softmax(1)  # (new words, neighbours)
+
+    def extended(rows: Tensor, shift: float = 0.0) -> nn.Parameter:
+        blends = torch.einsum("wn,wn...->w...", shares.to(rows), rows.detach()[nearest.indices])
+        return nn.Parameter(torch.cat([rows.detach(), blends + shift]))
+
+    head, description = model.word_head, model.description()
+    head.weight, head.bias = extended(head.weight), extended(head.bias, -_NEW_WORD_HANDICAP)
+    model.config.vocab_size = head.out_features = len(known) + len(words)
+    if not model.config.shared_embedding:
+        model.word_embedding = nn.Embedding.from_pretrained(extended(model.word_embedding.weight), freeze=False)
+    processor.tokenizer = with_new_words(processor.tokenizer, words)
+    model.attach_processor(processor)
+    model.attach_text_bridge(grown.to_bytes())
+    model.attach_description(description)  # The record of its training so far still holds.
