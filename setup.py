@@ -53,6 +53,7 @@ setup(
         "xxhash>=3.4",
     ],
     extras_require={
+        "heic": ["pillow-heif>=1.1"],
         "lora": ["peft>=0.22"],
         "meteor": ["pycocoevalcap==1.2"],
         "dev": [
@@ -61,6 +62,7 @@ setup(
             "mypy",
             "openpyxl",
             "peft>=0.22",
+            "pillow-heif",
             "pycocoevalcap==1.2",
             "pytest",
             "pytest-xdist",

@@ -1,17 +1,21 @@
-"""Time and memory of `load_captions` at 12,000 and 120,000 rows, and of refusals under a memory cap.
+"""Time and memory of `load_captions` and `score` at 12,000 and 120,000 rows, and of refusals under a memory cap.
 
 Run `python benchmarks/loading.py`. Each case runs in a process of its own; imports are not counted.
 """
 
 import csv
+import gzip
+import io
 import json
 import multiprocessing
 import os
 import resource
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +66,67 @@ def write_workbook(path: Path, rows: Rows) -> None:
     book.save(path)
 
 
+def write_gzipped_csv(path: Path, rows: Rows) -> None:
+    write_csv(path, rows)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+
+
+def write_chats(path: Path, rows: Rows) -> None:
+    question = {"from": "human", "value": "<image>\nDescribe this image."}
+    chats = [{"image": name, "conversations": [question, {"from": "gpt", "value": text}]} for name, text in rows]
+    path.write_text(json.dumps(chats), encoding="utf-8")
+
+
+def write_label_studio(path: Path, rows: Rows) -> None:
+    tasks = [
+        {
+            "data": {"image": f"/data/upload/1/{name}"},
+            "annotations": [{"result": [{"type": "textarea", "from_name": "caption", "value": {"text": [text]}}]}],
+        }
+        for name, text in rows
+    ]
+    path.write_text(json.dumps(tasks), encoding="utf-8")
+
+
+def write_shard(path: Path, rows: Rows) -> None:
+    with tarfile.open(path, "w") as archive:
+        for name, text in rows:
+            for member_name in (name, name.replace(".jpg", ".txt")):
+                member = tarfile.TarInfo(member_name)
+                member.size = len(text)
+                archive.addfile(member, io.BytesIO(text.encode()))
+
+
+def write_img2dataset(path: Path, rows: Rows) -> None:
+    import pandas
+
+    records = [(name[:-4], f"https://example.org/{name}", "success", text) for name, text in rows]
+    pandas.DataFrame(records, columns=["key", "url", "status", "caption"]).to_parquet(path)
+
+
+def write_msr_vtt(path: Path, rows: Rows) -> None:
+    videos = [{"video_id": name[:-4], "split": "train"} for name, _ in rows]
+    sentences = [{"video_id": name[:-4], "caption": text} for name, text in rows]
+    path.write_text(json.dumps({"videos": videos, "sentences": sentences}), encoding="utf-8")
+
+
+def write_msvd(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        header = ("VideoID", "Start", "End", "Language", "Description")
+        csv.writer(file).writerows([header, *((*name[:-4].split("_"), "English", text) for name, text in rows)])
+
+
+def write_vizwiz(path: Path, rows: Rows) -> None:
+    images = [{"id": number, "file_name": name} for number, (name, _) in enumerate(rows)]
+    captions = [{"image_id": number, "caption": text, "is_rejected": False} for number, (_, text) in enumerate(rows)]
+    path.write_text(json.dumps({"images": images, "annotations": captions}), encoding="utf-8")
+
+
+def write_two_views(path: Path, rows: Rows) -> None:
+    records = [{"images": [rows[0][0], name], "caption": text} for name, text in rows]
+    path.write_text(json.dumps(records), encoding="utf-8")
+
+
 WRITERS = {
     "csv": write_csv,
     "csv_without_extensions": write_csv_of_ids,
@@ -70,6 +135,15 @@ WRITERS = {
     "karpathy": write_karpathy,
     "parquet": write_parquet,
     "xlsx": write_workbook,
+    "gzipped_csv": write_gzipped_csv,
+    "chat": write_chats,
+    "label_studio": write_label_studio,
+    "webdataset": write_shard,
+    "img2dataset": write_img2dataset,
+    "msr_vtt": write_msr_vtt,
+    "msvd": write_msvd,
+    "vizwiz": write_vizwiz,
+    "two_views": write_two_views,
 }
 TOO_MUCH = {
     "json_10_million_deep": lambda: "[" * 10_000_000,
@@ -92,8 +166,18 @@ def measure_loading(path: Path) -> dict[str, float]:
     memory, start = peak_megabytes(), time.process_time()
     train = load_captions(path)["train"]
     result = {"cpu_seconds": round(time.process_time() - start, 2), "megabytes": round(peak_megabytes() - memory)}
-    assert len(train) in SIZES and Path(train[-1]["file"]).is_file()
+    assert len(train) in SIZES and Path(train[-1]["file"]).exists()
     return result
+
+
+def measure_scoring(path: Path) -> dict[str, float]:
+    from caption_cli.main import main
+
+    files = ["--predictions", str(path.with_name("predictions")), "--references", str(path)]
+    memory, start = peak_megabytes(), time.process_time()
+    with redirect_stdout(io.StringIO()):
+        assert main(["score", *files, "--metrics", "bleu"]) == 0
+    return {"cpu_seconds": round(time.process_time() - start, 2), "megabytes": round(peak_megabytes() - memory)}
 
 
 def measure_refusal(path: Path) -> dict[str, Any]:
@@ -114,20 +198,24 @@ def in_new_process(measure: Callable[[Path], dict], path: Path) -> dict:
 
 
 def main() -> None:
-    results: dict[str, dict] = {"loading": {kind: {} for kind in WRITERS}, "refusals": {}}
+    results: dict[str, dict] = {"loading": {kind: {} for kind in WRITERS}, "scoring": {}, "refusals": {}}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAPTIONER_CACHE"] = f"{scratch}/cache"
         path = Path(scratch) / "annotations"
         path.with_name("images").mkdir()
         for size in SIZES:
             rows = [
-                (f"{number:012}.jpg", f"A dog, number {number}, runs on the green grass.") for number in range(size)
+                (f"{number:011}_0_5.jpg", f"A dog, number {number}, runs on the green grass.") for number in range(size)
             ]
             for name, _ in rows:
                 (path.with_name("images") / name).touch()
             for kind, write in WRITERS.items():
                 write(path, rows)
                 results["loading"][kind][size] = in_new_process(measure_loading, path)
+            # All of these files have one name.
+            write_csv(path, [(f"case{number}/front.png", text) for number, (_, text) in enumerate(rows)])
+            write_csv(path.with_name("predictions"), [(f"/scans/case{n}/front.png", f"a {n}") for n in range(size)])
+            results["scoring"][size] = in_new_process(measure_scoring, path)
         for case, text in TOO_MUCH.items():
             path.write_text(text(), encoding="utf-8")
             results["refusals"][case] = in_new_process(measure_refusal, path)

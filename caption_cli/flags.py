@@ -1,9 +1,10 @@
 """Makes flags from options. They pass their text on unread, so a command and its Python call check it alike."""
 
 import argparse
+import shlex
 from typing import Any, Literal, get_args, get_origin
 
-from caption_common.options import flag, help_of, kind_of, options_of
+from caption_common.options import OnOrOff, flag, help_of, kind_of, options_of
 from dataset_scripts.readers.items import ReadOptions
 
 
@@ -14,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type, hidden: tuple[str
         details = {"metavar": entry.metadata["metavar"], "action": entry.metadata.get("action")}
         if kind is bool:
             negatable = entry.default is None or entry.metadata.get("negatable")
-            details = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
+            details = {"action": OnOrOff if negatable else "store_true"}
         elif get_origin(kind) is Literal:
             details["metavar"] = "{" + ",".join(get_args(kind)) + "}"
         if takes_several and not details["action"]:
@@ -28,6 +29,16 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type, hidden: tuple[str
 def add_data_flags(parser: argparse.ArgumentParser, name: str = "--data", required: bool = True) -> None:
     parser.add_argument(name, required=required, metavar="SOURCE", help="a folder, an annotation file or a Hub id")
     add_flags(parser, ReadOptions)
+
+
+def data_flags(args: argparse.Namespace, *names: str) -> str:
+    """Those that were given, ready to be pasted into another command."""
+    words: list[str] = []
+    for name in names or ("data", *options_of(ReadOptions)):
+        given = getattr(args, name, None)
+        for value in given if isinstance(given, list) else [] if given is None else [given]:
+            words += [f"{flag(name)}={value}"] if value.startswith("-") else [flag(name), value]
+    return shlex.join(words)
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:

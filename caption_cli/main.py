@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from caption_common.messages import PACKAGES, notices_on_stderr
+from caption_common.messages import PACKAGES, notices_on_stderr, printable_lines
+from caption_common.options import GIVEN, Once
 
 # A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
 # Only the chosen one is imported, so that `--help` and `score` never wait for torch.
@@ -36,10 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         _refuse_shadowed_packages()
         parser = _parser(words[0] if words else "")
         args, others = parser.parse_known_args(words)
+        vars(args).pop(GIVEN, None)
         if "trainer_flags" in args:
             args.trainer_flags = others
         elif others:
-            parser.error(f"unrecognized arguments: {' '.join(others)}")
+            parser.error(f"unrecognized arguments: {printable_lines(' '.join(others))}")
         return args.run(args)
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
@@ -48,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         if os.environ.get("CAPTIONER_TRACEBACK"):
             raise
-        print(f"captioner: error: {error}", file=sys.stderr)
+        print(f"captioner: error: {printable_lines(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("captioner: interrupted", file=sys.stderr)
@@ -79,6 +81,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
             module = importlib.import_module(f"caption_cli.{name.replace('-', '_')}")
+            command.register("action", None, Once)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -4,7 +4,8 @@ import argparse
 import shlex
 import sys
 
-from caption_cli.flags import add_data_flags, add_flags, keywords
+from caption_cli.flags import add_data_flags, add_flags, data_flags, keywords
+from caption_common.messages import printable
 from captioner.runs.settings import Settings, Shortcuts
 from captioner.training import train
 
@@ -26,9 +27,10 @@ def run(args: argparse.Namespace) -> int:
     if result := train(**keywords(args)):
         print(result)
         model = shlex.quote(result["model"])
-        features = "".join(f" --features {shlex.quote(path)}" for path in getattr(args, "features", []))
-        print(f"\nThe model is in {model}. Next:", file=sys.stderr)
-        print(f"  captioner caption --model {model}{features or ' PATH...'}", file=sys.stderr)
+        lines = [f"The model is in {model}. Next:"]
+        lines.append(f"  captioner caption --model {model} {data_flags(args, 'features') or 'PATH...'}")
         if args.data:
-            print(f"  captioner evaluate --model {model} --data {shlex.quote(args.data)}{features}", file=sys.stderr)
+            skipping = " --skip-unusable" if getattr(args, "skip_unusable", False) else ""
+            lines.append(f"  captioner evaluate --model {model} {data_flags(args)}{skipping}")
+        print("", *map(printable, lines), sep="\n", file=sys.stderr)
     return 0

@@ -17,7 +17,7 @@ PACKAGES = (
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable_lines(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
@@ -54,3 +54,18 @@ def printable(text: str) -> str:
     escaped = re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
+
+
+@contextmanager
+def printable_errors() -> Iterator[None]:
+    """Python prints an error that nobody catches, with whatever name or caption it quotes."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (printable_lines(error.args[0]),)
+        raise

@@ -1,5 +1,6 @@
 """An option is one field of a dataclass. Its flag, help, keyword, recipe key and type check all come from that."""
 
+import argparse
 import difflib
 import math
 import os
@@ -10,6 +11,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
+
+GIVEN = "_flags_given"  # Where `Once` notes values in a namespace. Whoever parses takes it out.
 
 
 def option(default: Any, description: str, metavar: str | None = None, **details: Any) -> Any:
@@ -103,3 +106,21 @@ def _mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("a set of settings, such as '{name: value}'")
     return {str(name): setting for name, setting in value.items()}
+
+
+class Once(argparse.Action):
+    """Stores a flag's value, and refuses a second, different one."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        given = vars(namespace).setdefault(GIVEN, {})
+        if given.setdefault(self.dest, values) != values:
+            raise ValueError(f"{option_string} is given twice, as {given[self.dest]!r} and {values!r}. Keep one.")
+        setattr(namespace, self.dest, values)
+
+
+class OnOrOff(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        before = getattr(namespace, self.dest, None)
+        super().__call__(parser, namespace, values, option_string)
+        if before not in (None, getattr(namespace, self.dest)):
+            raise ValueError(f"{' and '.join(self.option_strings)} are both given. Keep one.")

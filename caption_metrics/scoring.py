@@ -15,7 +15,7 @@ from caption_metrics.inputs import as_list, flatten_references
 from caption_metrics.meteor_process import MeteorError, require_meteor, why_unavailable
 from caption_metrics.metrics import METRICS, WITHOUT_JAVA, parse_metrics
 from caption_metrics.references import Batch, References
-from caption_metrics.tokenizers import split_captions, suggest_tokenizer
+from caption_metrics.tokenizers import split_captions, suggest_tokenizer, usual_tokenizer
 from caption_metrics.tokens import Tokens
 
 # Raised whenever the same captions could get another score.
@@ -46,7 +46,7 @@ def score(
         predictions: One caption for each item.
         references: One or more captions for each item.
         metrics: Any of "bleu", "rouge_l", "cider_d" and "meteor". By default all, less METEOR if it cannot run.
-        tokenizer: "ptb", "words", "characters", "whitespace", or "auto" to go by the references' script.
+        tokenizer: "ptb", "words", "words-tr" (Turkish), "characters", "whitespace", or "auto" to go by the references.
         document_frequencies: A table for CIDEr-D, or its path. By default they are counted in `references`.
         end_token: Count a token at the end of every caption, as rewards do and papers do not.
         per_item: Add `per_item`: each score for each item.
@@ -116,6 +116,10 @@ def choose_tokenizer(asked: str, references: Sequence[str], frequencies: Documen
         return suggested
     if asked == "ptb" and suggested != "ptb":
         _logger.warning("The tokenizer 'ptb' is made for English; %r suits the references' script.", suggested)
+    elif asked == "words" and suggested == "words-tr":
+        _logger.warning("The references look Turkish, where the lower case of I is ı. Add --language tr.")
+    elif asked.startswith("words") and suggested == "characters" and usual_tokenizer(references) != "characters":
+        _logger.warning("Some references are written without spaces, and count as one word. 'characters' cuts them.")
     return asked
 
 
@@ -123,7 +127,7 @@ def _choose_metrics(metrics: str | Iterable[str] | None, tokenizer: str, end_tok
     if metrics is None:
         if end_token:
             return list(WITHOUT_JAVA)
-        reason = "its word lists are English" if tokenizer in ("words", "characters") else why_unavailable()
+        reason = "its word lists are English" if tokenizer not in ("ptb", "whitespace") else why_unavailable()
         if reason:
             _logger.warning("METEOR is left out: %s.", reason)
         return list(WITHOUT_JAVA if reason else METRICS)

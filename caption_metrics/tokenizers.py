@@ -9,10 +9,11 @@ import regex
 
 from caption_metrics import ptb
 
-TOKENIZERS = ("ptb", "words", "characters", "whitespace")
+TOKENIZERS = ("ptb", "words", "words-tr", "characters", "whitespace")
 MAX_CAPTION_LENGTH = 10_000
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_UNSPACED_RUN = regex.compile(rf"[{_UNSPACED}]{{4}}")
 _SUGGESTION_SAMPLE = 1000
 
 
@@ -34,12 +35,28 @@ def split_captions(captions: Sequence[str], tokenizer: str, *, independent: bool
         return map(ptb.split, captions, following)
     if tokenizer == "whitespace":
         return map(str.split, captions)
+    if tokenizer == "words-tr":
+        captions = [unicodedata.normalize("NFKC", caption).replace("I", "ı") for caption in captions]
     return map(_word_pattern(tokenizer).findall, map(_fold, captions))
 
 
 def suggest_tokenizer(texts: Iterable[str]) -> str:
-    """The tokenizer that suits the script of most of the text: "ptb" for Latin letters."""
+    """The tokenizer that suits most of the text, unless that would take some whole captions for one word."""
     texts = list(texts)
+    usual = usual_tokenizer(texts)
+    return "characters" if usual != "characters" and has_unspaced_captions(texts) else usual
+
+
+def has_unspaced_captions(texts: Sequence[str]) -> bool:
+    return any(
+        len(regex.findall(rf"[{_UNSPACED}]", text)) > len(text) / 2
+        for text in texts
+        if isinstance(text, str) and not text.isascii() and _UNSPACED_RUN.search(text)
+    )
+
+
+def usual_tokenizer(texts: Sequence[str]) -> str:
+    """The tokenizer that suits the script of most of the text: "ptb" for Latin letters."""
     sample = texts[:: max(1, len(texts) // _SUGGESTION_SAMPLE)]
     _check_captions(sample)
     text = " ".join(sample)
@@ -49,6 +66,9 @@ def suggest_tokenizer(texts: Iterable[str]) -> str:
     # One such character stands for several Latin letters, so a fifth of them is most of the content.
     if len(regex.findall(rf"[{_UNSPACED}]", text)) > letters / 5:
         return "characters"
+    # Nearly every Turkish or Azerbaijani sentence has one of these, and a name in another language is rare.
+    if sum("ı" in caption or "ğ" in caption for caption in sample) > len(sample) / 3:
+        return "words-tr"
     return "words" if len(regex.findall(r"\p{Latin}", text)) < letters / 2 else "ptb"
 
 
@@ -71,7 +91,8 @@ def _check_captions(captions: Sequence[str]) -> None:
 
 
 def _fold(caption: str) -> str:
-    return unicodedata.normalize("NFKC", caption).lower().replace("’", "'")
+    # The lower case of İ is an i with a second dot, which nobody types.
+    return unicodedata.normalize("NFKC", caption).lower().replace("i\u0307", "i").replace("’", "'")
 
 
 @cache

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from caption_common.messages import notices_on_stderr
+from caption_common.messages import notices_on_stderr, printable_errors
 from caption_common.options import help_of, options_of
 
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -16,7 +16,7 @@ def takes(*classes: type) -> Callable[[Call], Call]:
     def decorate(function: Call) -> Call:
         lines = [f"        {name}: {help_of(entry)}" for name, entry in options_of(*classes).items()]
         function.__doc__ = "\n".join([f"{function.__doc__}".rstrip(), "", "    Keywords:", *lines])
-        return notices_on_stderr()(function)
+        return notices_on_stderr()(printable_errors()(function))
 
     return decorate
 

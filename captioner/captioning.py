@@ -14,8 +14,8 @@ from tqdm import tqdm
 from caption_common.messages import printable, quiet_transformers
 from caption_common.options import flag, option, take_all
 from captioner.calls import PartlyFailedError, takes
+from captioner.predictions.json_lines import json_line
 from captioner.predictions.pipelines import ModelOptions, load_pipeline
-from captioner.predictions.table_text import json_line
 from dataset_scripts.stored_features.locators import is_locator
 
 logger = logging.getLogger(__name__)

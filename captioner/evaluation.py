@@ -45,14 +45,14 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     from accelerate import PartialState
 
     from captioner.runs.data import SUBSET_SEED
-    from captioner.runs.scored_split import choose_split, model_to_score
+    from captioner.runs.scored_split import choose_split, model_to_score, validation_scoring
     from dataset_scripts import load_captions
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
     from dataset_scripts.supertags import add_supertags
     from trainers.adapters.rows import require_fitting_inputs, with_captions
     from trainers.adapting import adapter_for
-    from trainers.validation import validate, validation_loader
+    from trainers.validation import FROM_TRAINING, validate, validation_loader
 
     adapter = adapter_for(pipe.model)
     decoding = adapter.set_decoding(args.decoding())
@@ -65,7 +65,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     if (twin := model_to_score(args.model, data, args.split, training_run)) != args.model:
         twin_args = replace(args, model=twin)
         return _evaluate(load_pipeline(twin_args), source, read_options, twin_args)
-    split, rows, training = choose_split(
+    split, rows, train = choose_split(
         data, source, args.model or "the model", args.split, training_run, bool(args.write_predictions)
     )
     rows = keep_inputs(rows, args.max_inputs, SUBSET_SEED)
@@ -91,4 +91,9 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
         return None
     tasks = {name: round(value, 2) for name, value in found.metrics.items() if name != "loss"}
     extra = {"split": split, "skipped": skipped[split], "decoding": decoding, **tasks}
+    if split == "validation" and train and training_run and not args.frequencies:
+        args.scoring_tokenizer, args.frequencies = validation_scoring(rows, train, training_run, args.scoring_tokenizer)
+        if args.frequencies:
+            extra["document_frequencies"] = FROM_TRAINING
+    training = [caption for own in train["captions"][:] for caption in own] or None if train else None
     return scored(args, ids, found.captions, rows["captions"][:], training_captions=training, extra=extra)

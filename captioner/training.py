@@ -40,7 +40,8 @@ def train(
     if record is None:
         return None
     run = record["run"]
-    words = verdict(record["stages"][run.get("earlier_stages", 0) :], is_from_nothing=not run["settings"]["init"])
+    record["stages"] = record["stages"][run.get("earlier_stages", 0) :]
+    words = verdict(record["stages"], is_from_nothing=not run["settings"]["init"])
     logger.info("\n%s\n", words)
     validation = {stage["objective"]: stage["validation"].get("metrics", {}) for stage in record["stages"]}
     facts = {"decoding": record["model"]["decoding"], "skipped": record["run"]["skipped"], "url": record.get("url")}
@@ -50,6 +51,8 @@ def train(
 
 
 def _validation_table(record: dict[str, Any]) -> str:
+    from trainers.validation import FROM_TRAINING
+
     lines = [record["url"]] if "url" in record else []
     if record["run"]["settings"].get("sentences") != "alone":
         lines += [f"{'validation':<10} {'CIDEr-D':>8} {'BLEU-4':>8} {'ROUGE-L':>8}  step kept"]
@@ -59,6 +62,8 @@ def _validation_table(record: dict[str, Any]) -> str:
             lines.append(f"{stage['objective'].upper():<10} {scores}  {kept['step']} of {stage['steps']}")
             lines[-1] += "" if kept["step"] else " (no later step did better)"
     lines.append(f"decoding: {record['model']['decoding']}")
+    if "df:stored" in record["stages"][-1]["validation"].get("signature", ""):
+        lines.append(f"document frequencies: {FROM_TRAINING}")
     if skipped := [f"{count} in {split}" for split, count in record["run"]["skipped"].items() if count]:
         lines.append(f"unusable files skipped: {', '.join(skipped)}")
     return "\n".join(lines)

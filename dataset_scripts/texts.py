@@ -10,8 +10,8 @@ from datasets import Dataset
 
 from dataset_scripts.loading import to_datasets
 from dataset_scripts.readers.annotations import read_source
+from dataset_scripts.readers.caption_columns import caption_columns
 from dataset_scripts.readers.cells import captions_in
-from dataset_scripts.readers.columns import caption_columns
 from dataset_scripts.readers.format import AnnotationFile
 from dataset_scripts.readers.items import Annotations, Credit, Item, ReadOptions
 from dataset_scripts.readers.registry import format_of

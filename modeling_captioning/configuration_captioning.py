@@ -35,6 +35,7 @@ class CaptionerConfig(PreTrainedConfig):
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
         stage_sizes: Channels of each stage, if the feature joins several stages of the backbone.
         train_backbone: Fine-tune the backbone from pixels. A frozen backbone's features are cached.
+        vocabulary_digest: Of the tokenizer's tokens and their ids, so that another model's is noticed.
         shared_embedding: The output layer's weights also embed the words. By default they do if `embedding_size`
             equals `hidden_size`.
         feature_dropout: Dropout on the backbone's features.
@@ -54,6 +55,7 @@ class CaptionerConfig(PreTrainedConfig):
     stage_sizes: list[int] | None = None
     train_backbone: bool = False
     vocab_size: int = 10000
+    vocabulary_digest: str | None = None
     pad_token_id: int = 0
     bos_token_id: int = 1
     eos_token_id: int = 2

@@ -67,7 +67,7 @@ def merged_options(layers: list[dict[str, Any]]) -> dict[str, Any]:
         }
         if unknown := [name for name, value in chosen.items() if name not in _DEFAULTS and value is not False]:
             raise ValueError(f"Decoding does not support {', '.join(unknown)}. It supports {', '.join(_DEFAULTS)}.")
-        _refuse_wrong_types(chosen)
+        refuse_wrong_types(chosen)
         if "max_length" in chosen:
             options["max_new_tokens"] = None
         if chosen.get("do_sample"):
@@ -95,7 +95,7 @@ def set_decoding(model: Any, changes: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _refuse_wrong_types(chosen: dict[str, Any]) -> None:
+def refuse_wrong_types(chosen: dict[str, Any]) -> None:
     for name in chosen.keys() & _DEFAULTS.keys():
         value = chosen[name]
         if name in ("suppress_tokens", "non_final_tokens"):

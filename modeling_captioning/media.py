@@ -16,7 +16,7 @@ from .media_limits import Refusal, reason_of
 from .media_streams import is_url, open_stream
 from .media_videos import Video
 
-# Suffixes only choose files from a folder. HEIC is listed so that such photos are refused by name, not passed over.
+# Suffixes only choose files from a folder.
 PICTURE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".gif", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".jp2"}
     | {".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"}

@@ -24,10 +24,11 @@ _DEMUXERS = {
     "ogg": rb"OggS",
 }
 _PICTURE_MAGIC = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II[*+]\x00|MM\x00[*+]|BM|P[1-6]\s|....ftypavi[fs]"
+_HEIC = rb"....ftyp(?:hei|hev|m[is]f1)"
 _MISTAKES = {
     rb"\Z": "the file is empty; copy or download it again",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the media; run `git lfs pull`",
-    rb"....ftyp(?:hei|hev|m[is]f1)": "HEIC pictures are not supported; convert it to JPEG",
+    _HEIC: "it is a damaged HEIC picture, or pillow-heif is missing; install captioner[heic], or convert it to JPEG",
     rb"\s*<(?:.*<)?svg": "SVG drawings are not supported; convert it to PNG",
     rb"#EXTM3U|ffconcat": "it is a playlist, and those are not followed; give the clip itself",
     _PICTURE_MAGIC: "the picture's header is damaged or truncated; copy or download it again",
@@ -44,6 +45,10 @@ def read_head(stream: IO[bytes]) -> bytes:
 
 def is_gif(head: bytes) -> bool:
     return head.startswith((b"GIF87a", b"GIF89a"))
+
+
+def is_heic(head: bytes) -> bool:
+    return bool(re.match(_HEIC, head, re.DOTALL))
 
 
 def video_demuxer(head: bytes) -> str | None:

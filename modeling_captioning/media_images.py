@@ -10,11 +10,11 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from .media_formats import read_head, unrecognised
+from .media_formats import is_heic, read_head, unrecognised
 from .media_limits import MAX_PICTURE_PIXELS, Refusal, check_picture_size
 
 # A closed list: some of Pillow's other readers start programs, as EPS does.
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -46,6 +46,8 @@ def open_picture(stream: IO[bytes]) -> Image.Image:
     """Reads the header only."""
     head = read_head(stream)
     Image.init()
+    if is_heic(head):
+        _register_heic()
     with decoding():
         try:
             picture = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -53,6 +55,15 @@ def open_picture(stream: IO[bytes]) -> Image.Image:
             raise unrecognised(head) from None
     check_picture_size(*picture.size)
     return picture
+
+
+@functools.cache
+def _register_heic() -> None:
+    try:
+        import pillow_heif
+    except ImportError:
+        return
+    pillow_heif.register_heif_opener()
 
 
 def as_shown(picture: Image.Image) -> Image.Image:

@@ -1,5 +1,7 @@
 """Makes a model save, load and upload as one complete folder: weights, processor, code and card."""
 
+import hashlib
+import json
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -34,6 +36,7 @@ class FolderModel(PreTrainedModel):
         with tempfile.TemporaryDirectory() as folder:
             processor.save_pretrained(folder)
             self._extra_files.update({name: Path(folder, name).read_bytes() for name in _PROCESSOR_FILES})
+        self.config.vocabulary_digest = _vocabulary_digest(processor)
 
     def attached_processor(self) -> CaptioningProcessor:
         if any(name not in self._extra_files for name in _PROCESSOR_FILES):
@@ -44,7 +47,16 @@ class FolderModel(PreTrainedModel):
         with tempfile.TemporaryDirectory() as folder:
             for name in _PROCESSOR_FILES:
                 Path(folder, name).write_bytes(self._extra_files[name])
-            return CaptioningProcessor.from_pretrained(folder)
+            processor = CaptioningProcessor.from_pretrained(folder)
+        self._refuse_other_vocabulary(processor, "Copy the whole model folder again.")
+        return processor
+
+    def _refuse_other_vocabulary(self, processor: CaptioningProcessor, remedy: str) -> None:
+        if self.config.vocabulary_digest not in (None, _vocabulary_digest(processor)):
+            raise ValueError(
+                f"The tokenizer is not the one that {self.name_or_path or 'the model'} was trained with, so its "
+                f"captions would be nonsense. {remedy}"
+            )
 
     def fitting_processor(self, given: CaptioningProcessor | None) -> CaptioningProcessor:
         processor = given or self.attached_processor()
@@ -53,6 +65,7 @@ class FolderModel(PreTrainedModel):
                 f"The processor has {len(processor.tokenizer)} tokens and the model {self.config.vocab_size}. "
                 "Leave it out to use the one that was saved with the model."
             )
+        self._refuse_other_vocabulary(processor, "Leave the processor out to use the one that was saved with it.")
         return processor
 
     def attach_ngram_frequencies(self, frequencies: NgramFrequencies) -> None:
@@ -152,6 +165,10 @@ class FolderModel(PreTrainedModel):
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:
         """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""
         return upload_saved(partial(self.save_pretrained, max_shard_size=max_shard_size), repo_id, **options)
+
+
+def _vocabulary_digest(processor: CaptioningProcessor) -> str:
+    return hashlib.sha256(json.dumps(processor.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _refuse_faulty_weights(source: Any, report: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from .words import split_words, word_joiner, word_normalizer, word_splitter
+from .words import is_turkish, split_words, word_joiner, word_normalizer, word_splitter
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -
     return _wrapped(backend)
 
 
-def with_new_words(tokenizer: PreTrainedTokenizerFast, words: Sequence[str]) -> PreTrainedTokenizerFast:
+def with_new_words(tokenizer: PreTrainedTokenizerFast, words: Sequence[str], turkish: bool) -> PreTrainedTokenizerFast:
     """A word tokenizer in which the known words keep their ids."""
     known = tokenizer.get_vocab()
-    return _wrapped(_word_level([*sorted(known, key=known.__getitem__), *words]))
+    return _wrapped(_word_level([*sorted(known, key=known.__getitem__), *words], turkish))
 
 
 def _wrapped(backend: Tokenizer) -> PreTrainedTokenizerFast:
@@ -48,20 +48,24 @@ def _word_tokenizer(captions: Sequence[str], min_count: int | None) -> Tokenizer
     if not words:
         raise ValueError(f"No word occurs {min_count} times or more in the training captions. Lower min_count.")
     logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
-    return _word_level([*SPECIAL_TOKENS.values(), *words])
+    if turkish := is_turkish(captions):
+        logger.info("The captions look Turkish or Azerbaijani, so the lower case of I is ı.")
+    return _word_level([*SPECIAL_TOKENS.values(), *words], turkish)
 
 
 def frequent_words(captions: Sequence[str], min_count: int | None) -> tuple[list[str], int]:
     """The words to learn, most frequent first, and the count that they needed."""
-    counts = Counter(word for caption in captions for word in split_words(caption))
+    turkish = is_turkish(captions)
+    counts = Counter(word for caption in captions for word in split_words(caption, turkish))
     least = min_count or _min_count_for(counts)
     return sorted((word for word, count in counts.items() if count >= least), key=lambda w: (-counts[w], w)), least
 
 
-def _word_level(tokens: list[str]) -> Tokenizer:
+def _word_level(tokens: list[str], turkish: bool) -> Tokenizer:
     vocabulary = {token: index for index, token in enumerate(tokens)}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL_TOKENS["unk_token"]))
-    backend.normalizer, backend.pre_tokenizer, backend.decoder = word_normalizer(), word_splitter(), word_joiner()
+    backend.normalizer = word_normalizer(turkish)
+    backend.pre_tokenizer, backend.decoder = word_splitter(), word_joiner()
     return backend
 
 

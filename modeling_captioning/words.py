@@ -1,5 +1,7 @@
 """How a caption is cut into the words that a word-level model reads and writes."""
 
+from collections.abc import Sequence
+
 from tokenizers import PreTokenizedString, Regex, decoders, normalizers, pre_tokenizers
 
 # Scripts written without spaces are cut into characters, each with its combining marks.
@@ -10,8 +12,15 @@ _JOINT = rf"(?:(?!{_POSSESSIVE})['\-/&]|(?<=\d)[.,:](?=\d))"
 _WORD = rf"[{_UNSPACED}&&[^\p{{P}}]]\p{{M}}*|{_POSSESSIVE}|{_LETTER}+(?:{_JOINT}{_LETTER}+)*"
 
 
-def word_normalizer() -> normalizers.Normalizer:
-    return normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase(), normalizers.Replace("’", "'")])
+def is_turkish(captions: Sequence[str]) -> bool:
+    """Or Azerbaijani. In both, the lower case of I is ı."""
+    return sum("ı" in caption or "ğ" in caption for caption in captions) > len(captions) / 3
+
+
+def word_normalizer(turkish: bool = False) -> normalizers.Normalizer:
+    # The lower case of İ would be an i with a second dot.
+    dots = [normalizers.Replace("İ", "i"), *([normalizers.Replace("I", "ı")] if turkish else [])]
+    return normalizers.Sequence([normalizers.NFC(), *dots, normalizers.Lowercase(), normalizers.Replace("’", "'")])
 
 
 def word_splitter() -> pre_tokenizers.PreTokenizer:
@@ -25,12 +34,13 @@ def word_joiner() -> decoders.Decoder:
     return decoders.Sequence([spaces, decoders.Fuse(), decoders.Replace(Regex(unwanted_space), "")])
 
 
-_NORMALIZER, _SPLITTER = word_normalizer(), word_splitter()
+_NORMALIZER, _TURKISH_NORMALIZER, _SPLITTER = word_normalizer(), word_normalizer(turkish=True), word_splitter()
 
 
-def split_words(caption: str) -> list[str]:
+def split_words(caption: str, turkish: bool = False) -> list[str]:
     """Lower-case words without punctuation: "A man's T-shirt." gives a, man, 's, t-shirt."""
-    return [word for word, _ in _SPLITTER.pre_tokenize_str(_NORMALIZER.normalize_str(caption))]
+    normalizer = _TURKISH_NORMALIZER if turkish else _NORMALIZER
+    return [word for word, _ in _SPLITTER.pre_tokenize_str(normalizer.normalize_str(caption))]
 
 
 def word_spans(caption: str) -> list[tuple[int, int]]:

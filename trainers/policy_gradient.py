@@ -1,5 +1,6 @@
 """The one policy-gradient step, and the two objectives that use it."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -9,12 +10,17 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from caption_metrics.diagnostics import diagnose
+from caption_metrics.tokenizers import split_captions
 from trainers.adapters.base import Tensors
 from trainers.adapters.rows import Batch, Examples
 from trainers.arguments import GPCTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
 from trainers.cross_entropy import CaptionTrainer
 from trainers.rewards import Reward, RewardFunction, mixed_reward, reward_from_function, score_rollouts
+
+logger = logging.getLogger(__name__)
+
+_LENGTH_SIGMA, _LEAST_KEPT_REWARD = 6, 0.3
 
 
 class SCSTTrainer(CaptionTrainer):
@@ -81,6 +87,8 @@ class SCSTTrainer(CaptionTrainer):
             )
         rewards = self._score(rows, rollouts.texts, rollouts.ended)
         advantages = self.baseline.advantages(rewards)
+        if self._passes == (0, 1):
+            self._warn_of_length_penalty(rows, rollouts.texts)
 
         targets = self._one_caption_each(rows) if self._supervises else None
         replay = rollouts.first(trained)
@@ -107,6 +115,23 @@ class SCSTTrainer(CaptionTrainer):
             **samples,
         )
         return loss
+
+    def _warn_of_length_penalty(self, rows: Sequence[int], decoded: list[list[str]]) -> None:
+        if self.reward_function is not None or self.args.reward != "cider_d":
+            return
+        penalties = []
+        for row, texts in zip(rows, decoded, strict=True):
+            own, references = (
+                torch.tensor([len(tokens) for tokens in split_captions(group, self._scoring_tokenizer)])
+                for group in (texts[:1], self._training_rows.captions[row])
+            )
+            penalties.append(torch.exp(-((own - references) ** 2) / (2 * _LENGTH_SIGMA**2)).mean())
+        if (kept := float(torch.stack(penalties).mean())) < _LEAST_KEPT_REWARD:
+            logger.warning(
+                "The samples differ so much in length from their references that CIDEr-D's length penalty leaves "
+                "%.0f%% of the reward, and RL has little to learn from. --reward rouge_l suits long descriptions.",
+                100 * kept,
+            )
 
     def _score(self, rows: Sequence[int], decoded: list[list[str]], ended: list[list[bool]]) -> Rewards:
         return score_rollouts(self._reward, self.baseline, self._training_captions, rows, decoded, ended)

@@ -3,6 +3,7 @@
 import json
 import logging
 import signal
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class ResumableTrainer(Trainer):
                 f"{found[-1]} is a checkpoint of an earlier run. Call train(resume_from_checkpoint=True) to go on "
                 "from it, or choose another output_dir."
             )
+        for folder in checkpoints_in(Path(self.args.output_dir))[-1:] if resume is True else filter(None, [resume]):
+            _require_whole(Path(folder), needs_optimizer=not self.args.save_only_model)
         self._best, self._passes = BestModel(), (0, 0)
         # Given a processor, `Trainer` overwrites the model's start and end tokens with the tokenizer's.
         processor, self.processing_class = self.processing_class, None
@@ -119,6 +122,33 @@ class ResumableTrainer(Trainer):
             with model_files(Path(output_dir or self.args.output_dir)) as folder:
                 self.adapter.save(folder)
         self.accelerator.wait_for_everyone()
+
+
+def _require_whole(folder: Path, needs_optimizer: bool) -> None:
+    """Without its optimiser, `Trainer` would go on in silence, to other weights."""
+    if not folder.name.startswith("checkpoint-") or not folder.is_dir():
+        return
+    needed = [
+        _STATE_NAME,
+        _BEST_NAME,
+        "trainer_state.json",
+        *(["optimizer.pt", "scheduler.pt"] if needs_optimizer else []),
+    ]
+    for file in sorted({*folder.iterdir(), *(folder / name for name in needed)}):
+        try:
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            elif file.suffix == ".safetensors":
+                safetensors.safe_open(file, "pt")
+            elif file.suffix == ".pt":
+                with zipfile.ZipFile(file) as archive:
+                    if name := archive.testzip():
+                        raise ValueError(f"{name} fails its checksum")
+        except (OSError, ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+            raise ValueError(
+                f"The checkpoint {folder} is damaged: {file.name} cannot be read ({error}). Copy it again, or delete "
+                "that folder to go on from the checkpoint before it, or from the start of its stage."
+            ) from None
 
 
 def checkpoints_in(run: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from trainers.adapters.rows import Batch, Examples, Rows, already_batched
 
 # Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
 FEW_INPUTS = 50
+FROM_TRAINING = f"of the training captions, since there are under {FEW_INPUTS} validation inputs"
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Finds the item that a prediction is for, whether it is named by its id or by a path to its file."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +12,7 @@ from dataset_scripts.readers.items import Item
 from dataset_scripts.tables.names import has_media_suffix, some, without_media_suffix
 
 _COCO_FILE = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12})")
+_NAMED = 3
 
 
 def match_predictions(
@@ -26,7 +28,7 @@ def match_predictions(
         if not found:
             unknown.append(name)
         elif len(found) > 1:
-            ambiguous.append(f"{name} ({some([item.id for item in found], 3)})")
+            ambiguous.append(f"{name} ({some([item.id for item in found])})")
         elif found[0].id in captions:
             repeated.append(name)
         else:
@@ -45,16 +47,16 @@ def match_predictions(
 class _Index:
     def __init__(self, items: Sequence[Item]) -> None:
         self._by_id = {item.id: item for item in items}
+        self._namesakes: dict[str, _Namesakes] = {}
 
     def find(self, name: str) -> list[Item]:
+        """Of a name that fits many items, only the first few."""
         if name in self._by_id:
             return [self._by_id[name]]
-        parts = _parts(name)
-        stem = without_media_suffix(parts[-1])
-        named = self._by_stem.get(stem, [])
-        if len(named) > 1 and (same := [item for item in named if Path(item.file).resolve() == Path(name).resolve()]):
-            return same
-        if fitting := [item for item in named if _fits(parts, item)]:
+        stem = without_media_suffix(_parts(name)[-1])
+        if stem not in self._namesakes:
+            self._namesakes[stem] = _Namesakes(stem, self._by_stem.get(stem, []))
+        if fitting := self._namesakes[stem].find(name):
             return fitting
         coco = _COCO_FILE.fullmatch(stem) if has_media_suffix(name) else None
         return [self._by_id[number]] if coco and (number := str(int(coco[1]))) in self._by_id else []
@@ -68,17 +70,42 @@ class _Index:
         return by_stem
 
 
+class _Namesakes:
+    """Items whose files share a name, as thousands may share `front.png`.
+
+    Whatever both spell out must agree: `dogs/1.jpg` is neither `cats/1.jpg` nor `dogs/1.png`.
+    """
+
+    def __init__(self, stem: str, items: list[Item]) -> None:
+        self._by_real_path: dict[str, list[Item]] = defaultdict(list)
+        self._by_folders: dict[tuple[str, ...], list[Item]] = defaultdict(list)
+        self._by_last_folders: dict[tuple[str, ...], list[Item]] = defaultdict(list)
+        self._suffixes: set[str] = set()
+        for item in items:
+            if len(items) > 1:
+                self._by_real_path[os.path.realpath(item.file)].append(item)
+            self._suffixes.add(suffix := _suffix(item.id))
+            for *folders, last in map(_parts, (item.id, item.file)):
+                if without_media_suffix(last) == stem:
+                    self._by_folders[suffix, *folders].append(item)
+                    for start in range(len(folders) + 1):
+                        self._by_last_folders[suffix, *folders[start:]].append(item)
+
+    def find(self, name: str) -> list[Item]:
+        if self._by_real_path and (same := self._by_real_path.get(os.path.realpath(name))):
+            return same[:_NAMED]
+        folders, groups = _parts(name)[:-1], []
+        for suffix in sorted({_suffix(name), ""} if _suffix(name) else self._suffixes):
+            groups.append(self._by_last_folders.get((suffix, *folders), []))
+            groups += [self._by_folders.get((suffix, *folders[start:]), []) for start in range(len(folders) + 1)]
+        # An item stands in a group twice at most: by its id, and by its file.
+        return list({item.id: item for group in groups for item in group[: 2 * _NAMED]}.values())[:_NAMED]
+
+
 def _parts(name: str) -> list[str]:
     parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
     return [part for part in parts if part not in ("", ".")] or [name]
 
 
-def _fits(parts: list[str], item: Item) -> bool:
-    """Whatever both spell out must agree: `dogs/1.jpg` is neither `cats/1.jpg` nor `dogs/1.png`."""
-    own = _parts(item.id)
-    if has_media_suffix(parts[-1]) and has_media_suffix(own[-1]) and parts[-1].lower() != own[-1].lower():
-        return False
-    return any(
-        all(ours == theirs for ours, theirs in zip(parts[-2::-1], other[-2::-1], strict=False))
-        for other in (own, _parts(item.file))
-    )
+def _suffix(name: str) -> str:
+    return name.removeprefix(without_media_suffix(name)).lower()

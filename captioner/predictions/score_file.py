@@ -10,14 +10,17 @@ from caption_common.options import option, take_all
 from caption_metrics import DocumentFrequencies
 from caption_metrics.scoring import choose_tokenizer
 from captioner.calls import Result
-from captioner.predictions.files import check_output_file, read_predictions
+from captioner.predictions.files import check_output_file
 from captioner.predictions.ids import match_predictions
+from captioner.predictions.reading import read_predictions
 from captioner.predictions.scores import ScoringOptions, scored
 from dataset_scripts.readers.annotations import read_annotations
 from dataset_scripts.readers.items import Annotations, Item, ReadOptions
 from dataset_scripts.tables.names import some, split_named
 
 logger = logging.getLogger(__name__)
+
+_SUSPECT_SHARE = 0.8
 
 
 @dataclass(kw_only=True)
@@ -41,6 +44,9 @@ def score_file(references: str, **keywords: Any) -> Result:
         check_output_file(args.save_document_frequencies, args.overwrite)
     annotations = read_annotations(references, **read_options)
     _protect_inputs(args, annotations)
+    if columns := annotations.columns:
+        names = some(list(map(repr, columns["captions"])))
+        logger.info("%s: references from column %s, ids from column %r.", references, names, columns["file"][0])
     split = split_named(args.split) if args.split else None
     if args.split and split not in annotations.splits:
         raise ValueError(f"{references} has no split {args.split!r}: choose from {', '.join(annotations.splits)}")
@@ -63,6 +69,7 @@ def score_file(references: str, **keywords: Any) -> Result:
     missing = [item for item in everything if item.split in splits and item.captions and item.id not in predictions]
     _warn(f"Scoring {len(items):,} of {len(items) + len(missing):,} items. These have no prediction", missing)
     _warn("These predictions are empty, and score 0", [item for item in items if not predictions[item.id]])
+    _question_copies([predictions[item.id] for item in items], [item.captions for item in items])
 
     baseline = read(args.baseline) if args.baseline else None
     if baseline is not None and (lacking := [item.id for item in items if item.id not in baseline]):
@@ -85,6 +92,19 @@ def _scorable(everything: list[Item], predictions: dict[str, str], split: str | 
         logger.warning("Predictions outside the split %s are left out: %d.", split, left_out)
     _warn("These items have no reference, and are left out", [item for item in predicted if not item.captions])
     return [item for item in predicted if item.captions]
+
+
+def _question_copies(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> None:
+    def bare(text: str) -> str:
+        return text.lower().strip(" .")
+
+    copies = sum(bare(text) in map(bare, own) for text, own in zip(predictions, references, strict=True))
+    if copies >= _SUSPECT_SHARE * len(predictions):
+        logger.warning(
+            "%d of %d predictions are the same as one of their references. Are they a model's captions, or the true "
+            "ones? --prediction-column names another column.",
+            *(copies, len(predictions)),
+        )
 
 
 def _protect_inputs(args: ScoreOptions, annotations: Annotations) -> None:

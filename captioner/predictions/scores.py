@@ -1,5 +1,6 @@
 """The options and the result that `score` and `evaluate` share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +39,7 @@ class ScoringOptions:
     metrics: tuple[str, ...] | None = _option(None, f"of {', '.join(METRICS)} (default: all that can run here)", "NAME")
     json: bool = _option(False, "print one JSON object")
     scoring_tokenizer: str = _option("auto", f"of {', '.join(TOKENIZERS)}; auto goes by the script", "NAME")
+    language: str | None = _option(None, "tr or az, where the lower case of I is ı (default: detected)", "CODE")
     document_frequencies: Path | None = _option(None, "a stored table for CIDEr-D", "FILE")
     intervals: bool = _option(False, "add bootstrap confidence intervals")
     confidence: float = _option(0.95, "of the intervals", "SHARE")
@@ -48,6 +50,15 @@ class ScoringOptions:
 
     def __post_init__(self) -> None:
         """Refuses now what would otherwise fail after all the captioning."""
+        if self.language and re.fullmatch(r"(tr|az)([-_].*)?|tur|aze|turkish|azerbaijani", self.language.lower()):
+            if self.scoring_tokenizer not in ("auto", "words", "words-tr"):
+                raise ValueError(f"--language {self.language} needs --scoring-tokenizer words. Leave one of them out.")
+            self.scoring_tokenizer = "words-tr"
+        elif self.language:
+            raise ValueError(
+                f"--language {self.language} would have no effect: only tr and az have case rules of their own. Leave "
+                "it out."
+            )
         if self.metrics and "meteor" in parse_metrics(self.metrics):
             require_meteor()
         check_resampling(self.confidence, self.resamples, self.resample_seed)

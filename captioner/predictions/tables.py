@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from captioner.predictions.inputs import identity
-from captioner.predictions.table_text import file_cell, json_line, text_cell
+from captioner.predictions.json_lines import json_line
+from dataset_scripts.tables.formulas import file_cell, text_cell, unguarded
 
 Record = dict[str, Any]  # "file" and "caption"; with --num-captions also "score" and "candidates".
 
@@ -40,10 +41,10 @@ class Table(ABC):
                 for file in self._read(stream):
                     self._sound_bytes = stream.tell()
                     if file is not None:
-                        self._done.add(self._key(file))
+                        self._done.add(identity(file))
 
     def has(self, file: str) -> bool:
-        return bool(self._done) and self._key(file) in self._done
+        return bool(self._done) and identity(file) in self._done
 
     def write(self, record: Record) -> None:
         if not self._started:
@@ -62,9 +63,6 @@ class Table(ABC):
 
     def _foreign(self, cause: str) -> ValueError:
         return ValueError(f"{self._path}: it cannot be resumed, as {cause}; choose another --output")
-
-    def _key(self, file: str) -> str:
-        return identity(file)
 
     def _header(self) -> str:
         return ""
@@ -109,9 +107,6 @@ class _Csv(Table):
     def _header(self) -> str:
         return ",".join(self._columns()) + "\n"
 
-    def _key(self, file: str) -> str:
-        return file_cell(identity(file))
-
     def _line(self, record: Record) -> str:
         cells = [file_cell(record["file"])]
         for candidate in record.get("candidates", [record]):
@@ -144,7 +139,7 @@ class _Csv(Table):
             if any(cells) and len(cells) != len(columns):
                 raise self._foreign(f"line {number} does not have {len(columns)} cells")
             text = ""
-            yield cells[0] if any(cells) else None
+            yield unguarded(cells[0]) if any(cells) else None
         # An unfinished record is dropped, but not the rows that a stray quote has swallowed.
         if '\n"' in text.rstrip('"') or text[:1] not in ("", '"'):
             raise self._foreign("a quote in it is never closed")

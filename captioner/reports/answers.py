@@ -1,15 +1,42 @@
 """The sentences that a report opens with."""
 
 from itertools import pairwise
+from typing import Any
 
 from captioner.reports.findings import Findings, Group
 from captioner.reports.statistics import Estimate
 
 
 def answers(findings: Findings) -> list[str]:
+    if findings.run:
+        return _of_one_run(findings, findings.run)
     if not findings.settings:
         return ["No cell has finished, so there is nothing to compare."]
     return [*_more_captions(findings), *_objectives(findings), *_budget(findings)]
+
+
+def _of_one_run(findings: Findings, record: dict[str, Any]) -> list[str]:
+    first, data = record["stages"][0], record["stages"][-1]["data"]
+    start = record.get("run", {}).get("settings", {}).get("init")
+    origin = "the bundled model" if start == "bundled" else start or "nothing"
+    sentences = [
+        f"This run learnt from {data['inputs']:,} inputs with {data['captions']:,} captions, starting from {origin}."
+    ]
+    if start and (before := first["validation"].get("before")):
+        sentences.append(f"Before training, validation CIDEr-D was {before['cider_d']:.1f}.")
+    for group in findings.plain:
+        validation, gain = group.mean_result("validation"), group.gain_over(findings.like(group, objective="xe"))
+        reached = "has no validation score" if validation is None else f"reaches validation CIDEr-D {validation:.1f}"
+        if found := group.cider:
+            reached = (
+                f"reaches CIDEr-D {found.mean:.1f} ({found.low:.1f} to {found.high:.1f}) on the {findings.split} inputs"
+            )
+        sentences.append(f"{group.objective} {reached}.")
+        if group.mean_result("step") == 0:
+            sentences[-1] += " No step beat its starting weights, so those were kept."
+        elif gain:
+            sentences[-1] += f" That is {_amount(gain)} on XE" + ("." if gain.is_clear else ", which could be chance.")
+    return sentences
 
 
 def _amount(found: Estimate) -> str:

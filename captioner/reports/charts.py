@@ -91,8 +91,13 @@ def _bars(panel: Axes, labels: list[str], series: dict, colours: list[str]) -> N
     panel.set_xticks(range(len(labels)), labels)
 
 
+def _kept_epoch(result: dict) -> float:
+    epochs = max((points[-1][0] for points in result["curves"].values() if points), default=0)
+    return epochs if result["step"] is None or not result["steps"] else epochs * result["step"] / result["steps"]
+
+
 def curves_chart(findings: Findings) -> Figure | None:
-    """A line for each seed. RL's epochs follow those of the warm-up."""
+    """A line for each seed. RL's begins at the epoch whose weights XE kept."""
     titles = {"eval_cider_d": "Validation CIDEr-D", "loss": "XE loss", "reward": "Reward of samples"}
     lines = [
         (key, group, np.array(points), seed)
@@ -108,15 +113,15 @@ def curves_chart(findings: Findings) -> Figure | None:
     for key, group, points, seed in lines:
         panel, name = panels[keys.index(key), findings.settings.index(group.kind.captions)], group.kind.objective
         warm_up = findings.like(group, objective="xe") if name != "xe" else None
-        before = warm_up.results.get(seed, {}).get("curves", {}).get("eval_cider_d") if warm_up else None
+        start = _kept_epoch(warm_up.results[seed]) if warm_up and seed in warm_up.results else 0
         # An untrained model's score would flatten the rest of the curve.
         points = points[1:] if key == "eval_cider_d" and name == "xe" and len(points) > 3 else points
         style = {"color": _COLOURS[name], "marker": _MARKERS[name], "markersize": 2.5, "linewidth": 1}
-        panel.plot(points[:, 0] + (before[-1][0] if before else 0), points[:, 1], label=group.objective, **style)
+        panel.plot(points[:, 0] + start, points[:, 1], label=group.objective, **style)
     for key, row in zip(keys, panels, strict=True):
         row[0].set_ylabel(titles[key])
     for captions, column in zip(findings.settings, panels.T, strict=True):
-        column[0].set_title(setting_name(captions))
+        column[0].set_title("" if findings.run else setting_name(captions))
         column[-1].set_xlabel("Epoch")
     for panel in panels.flat:
         panel.locator_params(axis="x", integer=True, nbins=6)

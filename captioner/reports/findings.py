@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caption_metrics import score
+from caption_metrics import DocumentFrequencies, score
 from captioner.reports.statistics import Estimate, estimate
 from captioner.studies.folder import Json, StudyFolder
 from captioner.studies.grid import OBJECTIVES, Cell, fewest_first
@@ -61,6 +61,8 @@ class Findings:
     outcomes: dict[Cell, Json | str | None]
     trials: list[Json] = field(default_factory=list)
     metrics: Sequence[str] = USUAL_METRICS
+    frequencies: DocumentFrequencies | None = None
+    run: Json | None = None  # The training record of a single run, with its own stages only.
 
     @cached_property
     def groups(self) -> dict[Cell, Group]:
@@ -81,6 +83,7 @@ class Findings:
                         self.inputs["references"],
                         self.metrics,
                         tokenizer=self.tokenizer,
+                        document_frequencies=self.frequencies,
                         per_item=True,
                     )
         return groups

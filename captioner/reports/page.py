@@ -20,6 +20,7 @@ _CHARTS = {
 }
 _TABLES = {
     "scores": tables.main_table,
+    "stages": tables.stage_table,
     "mixtures": tables.mixture_table,
     "tasks": tables.task_table,
     "budget": tables.budget_table,

@@ -1,4 +1,4 @@
-"""One run of `captioner train`, as a study of one or two cells."""
+"""One run of `captioner train`, in the form that the charts and tables of a study take."""
 
 import dataclasses
 import logging
@@ -14,7 +14,7 @@ from captioner.reports.findings import Findings
 from captioner.runs.data import SUBSET_SEED, read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
-from captioner.runs.scored_split import choose_split, model_to_score
+from captioner.runs.scored_split import choose_split, model_to_score, validation_scoring
 from captioner.runs.settings import SECTIONS, Settings
 from captioner.studies.cell_result import captions_of, load_trained, noise_of, summary_of
 from captioner.studies.folder import Json
@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metrics: Sequence[str]) -> Findings:
     run = RunFolder(folder)
     record = run.record()
-    record["stages"] = [stage for stage in record["stages"] if stage["objective"] != "text"]
+    own_stages = record["stages"][record.get("run", {}).get("earlier_stages", 0) :]
+    record["stages"] = [stage for stage in own_stages if stage["objective"] != "text"]
     if not record["stages"]:
         raise ValueError(f"{folder} has no training on pictures to report. Give a folder that `captioner train` wrote.")
     begun, known = record.get("run", {}), options_of(Settings).keys() | SECTIONS
@@ -37,12 +38,13 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
     settings = Settings(**saved, defaults=defaults_of(begun))
     # The last stage of each objective. Only the very last, and the XE before it, have a model in the folder.
     stages = {_objective_of(stage): {**record, "stages": [stage]} for stage in record["stages"]}
-    folders = {"xe": run.xe_model} if run.xe_model.is_dir() else {}
+    folders = {"xe": run.xe_model} if run.xe_model.is_dir() and "xe" in stages else {}
     folders[_objective_of(record["stages"][-1])] = run.path
     cells = {objective: Cell(objective, settings.captions_per_image, settings.seed) for objective in stages}
     results = {objective: summary_of(stage) for objective, stage in stages.items()}
     name = record["stages"][-1]["data"]["name"] or "unnamed data"
     findings = Findings(name, "validation", "ptb", {}, {cells[key]: results[key] for key in stages}, metrics=metrics)
+    findings.run = record
     if source is None:
         logger.info("With --data, the report also has test scores, rewards and pictures.")
     else:
@@ -50,10 +52,12 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
         if (twin := model_to_score(str(folder), data, args.split, begun)) != str(folder):
             return run_findings(Path(str(twin)), source, read_options, args, metrics)
         require_fitting_inputs(load_trained(folder).model, data)
-        findings.split, rows, _ = choose_split(data, source, folder, args.split, begun)
+        findings.split, rows, train = choose_split(data, source, folder, args.split, begun)
         usable, _ = require_usable(DatasetDict({findings.split: rows}), settings.skip_unusable)
         rows = keep_inputs(with_captions(usable[findings.split], findings.split), args.max_inputs, SUBSET_SEED)
         _describe_inputs(findings, rows)
+        if findings.split == "validation" and train and begun:
+            findings.tokenizer, findings.frequencies = validation_scoring(rows, train, begun)
         batch_size = record["stages"][-1]["settings"]["batch_size"]
         for place, (objective, model) in enumerate(folders.items()):
             adapter, result = load_trained(model), results[objective]

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from captioner.predictions.table_text import text_cell
 from captioner.reports.statistics import Estimate
+from dataset_scripts.tables.formulas import text_cell
 
 # A terminal has no room for these.
 OTHER_SCORES = {"bleu_4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L"}

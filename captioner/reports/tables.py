@@ -40,6 +40,23 @@ def main_table(findings: Findings) -> Table:
     return Table(rows)
 
 
+def stage_table(findings: Findings) -> Table:
+    """The main table of a single run."""
+    rows = [
+        {
+            "Stage": group.objective,
+            **_scores(group),
+            "Against XE": gain(group, findings.like(group, objective="xe")),
+            "Validation": result["validation"],
+            "Step kept": None if result["step"] is None else f"{result['step']} of {result['steps']}",
+            "Learning rate": result["learning_rate"],
+        }
+        for group in findings.plain
+        for result in group.results.values()
+    ]
+    return Table(rows if findings.run else [])
+
+
 def mixture_table(findings: Findings) -> Table:
     rows = [
         {

@@ -7,12 +7,12 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 from transformers import PreTrainedModel
 
-from caption_metrics.tokenizers import suggest_tokenizer
+from caption_metrics.tokenizers import usual_tokenizer
 from captioner.runs.settings import BUNDLED, Settings
 from dataset_scripts import load_captions
 from dataset_scripts.checking import require_usable
 from dataset_scripts.objects import add_objects
-from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.selection import folds_of, hold_out, keep_captions, keep_inputs, split_off
 from dataset_scripts.supertags import add_supertags
 from model_cards.card import LABEL_SOURCES
@@ -156,7 +156,7 @@ def _add_task_labels(
 
     if syntax is None:
         captions = [caption for row in data["train"]["captions"][:] for caption in row]
-        syntax = bool(settings.tag_file) or suggest_tokenizer(captions) == "ptb"
+        syntax = bool(settings.tag_file) or usual_tokenizer(captions) == "ptb"
         if not syntax:
             logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
     if syntax:

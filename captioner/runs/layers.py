@@ -1,8 +1,10 @@
 """Merges three layers into the settings of one run: the defaults, a recipe, and the flags or keywords."""
 
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
+
+from huggingface_hub.dataclasses import type_validator
 
 from caption_common.options import flag, take
 from captioner.runs.defaults import current_defaults
@@ -10,6 +12,7 @@ from captioner.runs.recipe import read_recipe
 from captioner.runs.settings import SECTIONS, STOCK, Settings, Shortcuts
 from captioner.runs.training_arguments import GPC_FIELDS, SCST_FIELDS, XE_FIELDS, read_argument
 from modeling_captioning.architectures import ARCHITECTURES
+from modeling_captioning.decoding_options import refuse_wrong_types
 
 logger = logging.getLogger(__name__)
 
@@ -116,9 +119,25 @@ def resolve_settings(
     if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
         settings.objective = "scst"
     _refuse_contradictions(settings, flags)
+    _refuse_wrong_types(settings)
     if settings.objective == "scst":
         settings.rl = {name: value for name, value in settings.rl.items() if name not in _GPC_ONLY}
     return settings
+
+
+def _refuse_wrong_types(settings: Settings) -> None:
+    """The model would refuse them too, but only after the data was read."""
+    try:
+        refuse_wrong_types({name: value for name, value in settings.decoding.items() if value is not None})
+    except ValueError as error:
+        raise ValueError(f"In the section `decoding`, {error}") from None
+    if settings.model != STOCK:
+        for entry in fields(ARCHITECTURES[settings.model].config_class):
+            if entry.name in settings.architecture:
+                try:
+                    type_validator(entry.name, settings.architecture[entry.name], entry.type)
+                except TypeError as error:
+                    raise ValueError(f"The architecture's settings are not valid: {error}") from None
 
 
 def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:

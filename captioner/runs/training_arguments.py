@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from transformers import HfArgumentParser
 
-from caption_common.options import flag, no_such_setting, options_of
+from caption_common.options import GIVEN, Once, flag, no_such_setting, options_of
 from captioner.runs.settings import Settings, Shortcuts
 from dataset_scripts.readers.items import ReadOptions
 from trainers import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
@@ -26,6 +26,9 @@ class _Parser(HfArgumentParser):
         for action in self._actions:
             action.default = argparse.SUPPRESS
 
+    def add_argument(self, *names: str, **details: Any) -> argparse.Action:
+        return super().add_argument(*names, **{"action": Once, **details})
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -36,6 +39,7 @@ def read_flags(words: list[str]) -> dict[str, Any]:
     if unknown:
         name = unknown[0].partition("=")[0].removeprefix("--").replace("-", "_")
         raise ValueError(no_such_setting(name, [*GPC_FIELDS, *options_of(Settings, Shortcuts, ReadOptions)]))
+    vars(given).pop(GIVEN, None)
     return vars(given)
 
 

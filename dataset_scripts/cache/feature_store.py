@@ -4,41 +4,53 @@ import math
 import os
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 
 class FeatureStore:
     """Each writer appends to a pair of files of its own, so any number of processes can share a store.
 
-    `NAME.rows` holds the arrays and `NAME.keys` a line for each. A line is written only once its row is on disk,
-    so a writer that is killed loses at most its last batch.
+    `NAME.rows` holds the arrays and `NAME.keys` a line for each, with a checksum. A line is written only once its row
+    is on disk, so a writer that is killed loses at most its last batch. A damaged row counts as missing.
     """
 
     def __init__(self, folder: Path, shape: tuple[int, ...], dtype: type[np.floating]) -> None:
         self.folder, self.shape, self.dtype = folder, shape, dtype
         self.row_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         self._places: dict[str, tuple[Path, int]] = {}
+        self._unchecked: dict[str, list[tuple[Path, int, str]]] = {}
         self._maps: dict[Path, np.ndarray] = {}
         self._own_name = uuid.uuid4().hex
         self.refresh()
 
     def refresh(self) -> None:
         """Takes in what has been written since."""
-        self._maps = {}
+        self._maps, self._unchecked = {}, defaultdict(list)
         for keys in sorted(self.folder.glob("*.keys")):
             rows = keys.with_suffix(".rows")
             whole_lines = keys.read_text(encoding="ascii", errors="replace").split("\n")[:-1]
             whole_rows = rows.stat().st_size // self.row_bytes if rows.exists() else 0
-            for row, key in enumerate(whole_lines[:whole_rows]):
-                self._places.setdefault(key, (rows, row))
+            for row, line in enumerate(whole_lines[:whole_rows]):
+                key, _, checksum = line.partition("\t")
+                if key not in self._places:
+                    self._unchecked[key].append((rows, row, checksum))
 
     def __contains__(self, key: str) -> bool:
+        for file, row, checksum in self._unchecked.pop(key, ()):
+            values = self._mapped(file)[row]
+            # Release 0.1 wrote no checksums.
+            if checksum == xxhash.xxh3_64_hexdigest(values) if checksum else np.isfinite(values).all():
+                self._places.setdefault(key, (file, row))
         return key in self._places
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
+        if not all(key in self for key in keys):
+            raise OSError(f"{self.folder} was changed while it was in use. Run the command again.")
         places = [self._places[key] for key in keys]
         return np.stack([self._mapped(file)[row] for file, row in places])
 
@@ -62,14 +74,15 @@ class FeatureStore:
             )
 
     def append(self, keys: Sequence[str], rows: np.ndarray) -> None:
-        stem = self.folder / self._own_name
+        stem, rows = self.folder / self._own_name, np.ascontiguousarray(rows, self.dtype)
+        lines = (f"{key}\t{xxhash.xxh3_64_hexdigest(row)}\n" for key, row in zip(keys, rows, strict=True))
         try:
             with stem.with_suffix(".rows").open("ab") as file:
-                file.write(rows.astype(self.dtype, copy=False).tobytes())
+                file.write(rows.tobytes())
                 file.flush()
                 os.fsync(file.fileno())
             with stem.with_suffix(".keys").open("ab") as file:
-                file.write("".join(f"{key}\n" for key in keys).encode("ascii"))
+                file.write("".join(lines).encode("ascii"))
         except OSError as error:
             # These files may now end in half a row, so nothing more may follow it.
             self._own_name = uuid.uuid4().hex

@@ -3,6 +3,7 @@
 import logging
 import os
 import sqlite3
+from contextlib import suppress
 from typing import Self
 
 from dataset_scripts.cache.location import cache_root
@@ -61,11 +62,16 @@ class Memory:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+        if getattr(error, "sqlite_errorname", None) in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+            with suppress(OSError):
+                self._path.unlink(missing_ok=True)
+                logger.info("%s was damaged, and will be made again.", self._path)
+                return
         logger.warning(
             "%s cannot be used (%s), so its work is done again on every run. "
             "Delete it, or set CAPTIONER_CACHE to a folder that you can write to.",
             *(self._path, error),
         )
-        if self._database:
-            self._database.close()
-        self._database = None

@@ -1,6 +1,7 @@
 """Reads any source into items, with no need for the media or for torch."""
 
 import gc
+import logging
 import os
 import re
 import unicodedata
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from caption_common.messages import printable_errors
+from dataset_scripts.cache.embedded import folder_of_views
+from dataset_scripts.readers.cells import is_spreadsheet_error
 from dataset_scripts.readers.dataset_objects import read_datasets
 from dataset_scripts.readers.folders import read_folder
 from dataset_scripts.readers.hub import is_hub_id, read_hub
@@ -18,7 +22,9 @@ from dataset_scripts.readers.items import Annotations, Credit, Item, Part, ReadO
 from dataset_scripts.readers.media_search import AmbiguousMediaError, MediaSearch, readable_name, storable_path
 from dataset_scripts.readers.registry import read_file
 from dataset_scripts.stored_features.locators import is_locator
-from dataset_scripts.tables.names import SPLITS, split_named, without_media_suffix
+from dataset_scripts.tables.names import SPLITS, is_link, some, split_named, without_media_suffix
+
+logger = logging.getLogger(__name__)
 
 
 def read_annotations(source: Any, **options: Any) -> Annotations:
@@ -38,6 +44,7 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
+@printable_errors()
 @_without_cycle_collection()
 def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Annotations:
     """With `for_training`, two files for one id are an error, and instances files beside the data are read."""
@@ -54,6 +61,8 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
         )
     if not any(part.items for part in parts):
         raise ValueError(f"{parts[0].source} lists no pictures or clips. It needs a file name and a caption for each.")
+    for part in parts:
+        _drop_spreadsheet_errors(part)
     instance_files = add_instances(parts, options, look_beside=for_training)
     if not options.features:
         searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
@@ -64,6 +73,8 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
         _split_by_folder(items, media or parts[0].folder)
     if options.features:
         _locate_features(items, options)
+    elif for_training:
+        _refuse_links_with_one_file(items)
     splits = _merged(items)
     _make_ids_unique(splits)
     if any("group" in part.columns for part in parts):
@@ -115,6 +126,8 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
             continue
         try:
             item.file = search.find(item.file, item.split)
+            if strict and item.views:
+                item.file = folder_of_views([search.find(view, item.split) for view in item.views])
             if strict:
                 item.file = storable_path(item.file)
         except AmbiguousMediaError as error:
@@ -123,6 +136,34 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
             item.file = str(part.folder / item.file)
         except ValueError as error:
             raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _drop_spreadsheet_errors(part: Part) -> None:
+    faulty = [item for item in part.items if any(map(is_spreadsheet_error, item.captions))]
+    if faulty:
+        error = next(filter(is_spreadsheet_error, faulty[0].captions))
+        names = some([item.id for item in faulty], 3)
+        logger.warning("%s: left out captions that are spreadsheet errors, such as %s: %s.", part.source, error, names)
+    for item in faulty:
+        item.captions = [caption for caption in item.captions if not is_spreadsheet_error(caption)]
+
+
+def _address(name: str) -> str | None:
+    """Of a link, without the `http` or `https` in which two spellings of it may differ."""
+    return name.partition("://")[2] if is_link(name) and not name.startswith("file") else None
+
+
+def _refuse_links_with_one_file(items: list[Item]) -> None:
+    """A link is matched by its last parts, which many links share."""
+    owners: dict[str, str] = {}
+    for item in items:
+        if address := _address(item.id):
+            other = owners.setdefault(item.file, item.id)
+            if _address(other) != address and Path(item.file).exists():
+                raise ValueError(
+                    f"The links {other} and {item.id} both match {item.file}. Save each picture in folders as its "
+                    "link has them, or add a column of file names and name it with --file-column."
+                )
 
 
 def _locate_features(items: list[Item], options: ReadOptions) -> None:
@@ -148,7 +189,8 @@ def _merged(items: list[Item]) -> dict[str, list[Item]]:
     splits: dict[str, dict[tuple[str, str], Item]] = {split: {} for split in SPLITS}
     for item in items:
         item.split = item.split or "train"
-        name = without_media_suffix(re.split(r"[\\/]", item.id)[-1])
+        name = item.id if item.views else without_media_suffix(re.split(r"[\\/]", item.id)[-1])
+        name = _address(item.id) or name
         first = splits[item.split].setdefault((item.file, unicodedata.normalize("NFC", name).casefold()), item)
         if first is not item:
             first.captions += item.captions

@@ -9,8 +9,8 @@ from typing import Any
 
 from dataset_scripts.readers import credits
 from dataset_scripts.readers.cells import captions_in, split_in
-from dataset_scripts.readers.columns import NoCaptionsError
 from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.readers.items import Credit, Item, Part
 from dataset_scripts.tables.json_files import is_json
 from dataset_scripts.tables.names import CAPTION_COLUMN, plain, split_within
@@ -35,7 +35,7 @@ def explained(path: Path, kind: str) -> Iterator[None]:
         raise ValueError(f"{path}: {error}.") from None
 
 
-def _first(document: Any, key: str) -> dict:
+def first_record(document: Any, key: str) -> dict:
     records = document.get(key) if isinstance(document, dict) else None
     return records[0] if isinstance(records, list) and records and isinstance(records[0], dict) else {}
 
@@ -48,7 +48,7 @@ class KarpathyJson(Format):
     name = "Karpathy JSON"
 
     def recognises(self, file: AnnotationFile) -> bool:
-        return {"sentences", "filename"} <= _first(file.document, "images").keys()
+        return {"sentences", "filename"} <= first_record(file.document, "images").keys()
 
     def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
         found = [file for file in files if is_json(file.start) and _KARPATHY_START.search(file.start)]
@@ -80,7 +80,7 @@ class OfficialCoco(Format):
     name = "COCO JSON"
 
     def recognises(self, file: AnnotationFile) -> bool:
-        image = _first(file.document, "images")
+        image = first_record(file.document, "images")
         return "id" in image and ("annotations" in file.document or ("file_name" in image and not _has_captions(image)))
 
     def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
@@ -89,7 +89,7 @@ class OfficialCoco(Format):
 
     def read(self, file: AnnotationFile) -> Part:
         path, document = file.path, file.document
-        if _first(document, "annotations").keys() & {"category_id", "caption"} == {"category_id"}:
+        if first_record(document, "annotations").keys() & {"category_id", "caption"} == {"category_id"}:
             raise NoCaptionsError(
                 f"{path} holds no captions. Name captions_*.json, and give this file with --instances."
             )

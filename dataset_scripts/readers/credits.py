@@ -15,6 +15,10 @@ TGIF = Credit(
     "For non-commercial research.",
     "https://github.com/raingo/TGIF-Release",
 )
+MSR_VTT = Credit(
+    "MSR-VTT",
+    "Xu, Mei, Yao and Rui, MSR-VTT: A Large Video Description Dataset for Bridging Video and Language, CVPR 2016.",
+)
 KARPATHY_SPLIT = (
     "Split: Karpathy and Fei-Fei, Deep Visual-Semantic Alignments for Generating Image Descriptions, CVPR 2015."
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dataset_scripts.readers.chat import is_chat, read_chats
 from dataset_scripts.readers.items import Credit, Part, ReadOptions
 from dataset_scripts.readers.rows import read_rows
 from dataset_scripts.tables.arrow import read_dataset
@@ -40,7 +41,8 @@ def read_datasets(data: Any, source: str, options: ReadOptions, folder: Path) ->
     parts = []
     for name, dataset in named.items():
         if len(dataset) and (splits[name] or len(named) == 1):
-            part = read_rows(read_dataset(dataset, f"{source}, split {name}"), options, folder)
+            table = read_dataset(dataset, f"{source}, split {name}")
+            part = (read_chats if is_chat(table, options) else read_rows)(table, options, folder)
             for item in part.items:
                 item.split = item.split or splits[name]
             info = dataset.info

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.readers.columns import NoCaptionsError, files_in
+from dataset_scripts.readers.columns import files_in
+from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.readers.media_search import MediaSearch
 from dataset_scripts.tables.names import plain

@@ -1,23 +1,36 @@
 """Finds the annotations in a data folder."""
 
+import logging
 import os
 import re
 from pathlib import Path
 
 from dataset_scripts.readers import coco, credits
-from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.readers.cells import is_phrase
 from dataset_scripts.readers.dataset_objects import read_saved
 from dataset_scripts.readers.format import AnnotationFile
+from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.readers.items import Part, ReadOptions
 from dataset_scripts.readers.media_search import ANNOTATION_FOLDER, visible_entries
-from dataset_scripts.readers.registry import FORMATS, format_of, read_file
+from dataset_scripts.readers.registry import FORMATS, format_of, read_file, read_opened
 from dataset_scripts.readers.rows import AnyTable
 from dataset_scripts.readers.sidecars import caption_files, is_collection, read_sidecars
 from dataset_scripts.tables.json_files import is_json
-from dataset_scripts.tables.names import has_media_suffix, some, split_named, split_within, without_media_suffix
+from dataset_scripts.tables.names import (
+    base_name,
+    has_media_suffix,
+    some,
+    split_named,
+    split_within,
+    without_media_suffix,
+)
+from dataset_scripts.tables.packed import PACKED_SUFFIXES, plain_path
 from dataset_scripts.tables.reading import binary_format
 from dataset_scripts.tables.text_files import read_start
 
+logger = logging.getLogger(__name__)
+
+_METADATA = re.compile(r"metadata\.(?!json$|tar$|tgz$)\w+", re.IGNORECASE)
 _CANDIDATE = re.compile(
     r".*\.(csv|tsv|tab|txt|token|jsonl?|ndjson|parquet|xlsx?|ods)|(captions|annotations)(\.dat)?", re.IGNORECASE
 )
@@ -27,32 +40,37 @@ _NOT_CAPTIONS = re.compile(
     re.IGNORECASE,
 )
 _MENTIONS_CAPTIONS = re.compile(r"\.(jpe?g|png|gif|webp|mp4|avi)\b|\A.*[\t,;|\"]captions?\b", re.IGNORECASE)
-_SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl)")
+_SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl|tar|tgz)")
 
 
 def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return read_saved(folder, options)
-    paths = _candidates(folder)
+    paths, has_sidecars = _candidates(folder)
     if options.coco_year:
         return [read_file(path, options) for path in coco.official_files(paths, options.coco_year)]
     files = [AnnotationFile(path, options) for path in paths]
-    metadata = [file for file in files if file.path.stem.lower() == "metadata" and file.path.suffix != ".json"]
-    found = metadata or next(filter(None, (known.find(folder, files) for known in FORMATS)), [])
-    if chosen := [file.path for file in found]:
-        _require_one_set(folder, chosen)
-        parts = {path: read_file(path, options) for path in chosen}
+    metadata = [file for file in files if _METADATA.fullmatch(plain_path(file.path).name)]
+    if found := metadata or next(filter(None, (known.find(folder, files) for known in FORMATS)), []):
+        if not all(format_of(file).is_whole_set for file in found):
+            _require_one_set(folder, [file.path for file in found])
+        parts = {file.path: read_opened(file) for file in found}
     else:
         parts, refusals = _read_tables(paths, options)
-        if not parts:
-            if sidecars := read_sidecars(folder, options):
+        if not any(map(_names_media, parts.values())) and (sidecars := read_sidecars(folder, options)):
+            names = {without_media_suffix(base_name(item.id)) for item in sidecars.items}
+            if not any(base_name(item.file) in names for part in parts.values() for item in part.items):
+                _pass_over(list(parts), "names none of the folder's pictures or clips")
                 return [sidecars]
+        if not parts:
             raise ValueError("\n".join([_nothing_found(folder), *map(str, list(refusals.values())[:3])]))
         _require_one_set(folder, list(parts))
         # The test split must not vanish because its columns were not understood.
         for path, refusal in refusals.items():
             if _split_of(folder, path) and all(_split_of(folder, read) for read in parts):
                 raise refusal
+    if has_sidecars:
+        logger.warning("%s: reading %s, and not the text files beside the media.", folder, next(iter(parts)).name)
     for path, part in parts.items():
         if (split := _split_of(folder, path)) and (len(parts) > 1 or path.parent != folder or split == "train"):
             for item in part.items:
@@ -62,16 +80,20 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
     return list(parts.values())
 
 
-def _candidates(folder: Path) -> list[Path]:
-    """Files that may hold annotations: in the folder, and in subfolders named for annotations or for a split."""
+def _candidates(folder: Path) -> tuple[list[Path], bool]:
+    """Files that may hold annotations: in the folder, and in subfolders named for annotations or for a split.
+
+    Also whether a picture there has a text file.
+    """
     seen: set[str] = set()
-    paths = []
+    paths, has_sidecars = [], False
     places = [(folder, 0)]
     for place, depth in places:
         entries = visible_entries(str(place), seen)
         names = {entry.name for entry in entries}
         captioned = [entry.name for entry in entries if has_media_suffix(entry.name) or _may_be_frames(entry)]
         sidecars = {text for name in captioned for text in caption_files(name, names)}
+        has_sidecars |= any(caption_files(name, names) for name in captioned if has_media_suffix(name))
         sidecars |= {f"{without_media_suffix(name)}.json" for name in names if has_media_suffix(name)}
         for entry in entries:
             if entry.is_dir():
@@ -79,12 +101,36 @@ def _candidates(folder: Path) -> list[Path]:
                     places.append((Path(entry.path), depth + 1))
             elif entry.name not in sidecars and entry.is_file() and _may_be_annotations(entry.name):
                 paths.append(Path(entry.path))
-    return paths
+    return _without_packed_copies(folder, paths), has_sidecars
+
+
+def _without_packed_copies(folder: Path, paths: list[Path]) -> list[Path]:
+    """Beside loose tables, an archive is a copy or a download, unless it is for a split that they lack."""
+    packed = [path for path in paths if path.name.lower().endswith((*PACKED_SUFFIXES, ".tar", ".tgz"))]
+    loose = sorted(set(paths) - set(packed))
+    tables = [path for path in loose if _may_be_table(path)] if packed else []
+    if not tables:
+        return paths
+    splits = {_split_of(folder, path) for path in tables}
+    needed = [path for path in packed if None not in splits and _split_of(folder, path) not in {None, *splits}]
+    _pass_over([path for path in packed if path not in needed and path.suffix != ".tar"], "is packed")
+    return loose + needed
+
+
+def _may_be_table(path: Path) -> bool:
+    return bool(binary_format(path) or _MENTIONS_CAPTIONS.search(read_start(path)))
+
+
+def _pass_over(paths: list[Path], reason: str) -> None:
+    for path in paths[:3]:
+        logger.info("%s %s, and is not read. To read it, name it in place of the folder.", path, reason)
 
 
 def _may_be_annotations(name: str) -> bool:
     has_own_suffix = any(name.lower().endswith(known.suffixes) for known in FORMATS)
-    return bool(_CANDIDATE.fullmatch(name) or has_own_suffix) and not _NOT_CAPTIONS.fullmatch(name)
+    return bool(_CANDIDATE.fullmatch(plain_path(Path(name)).name) or has_own_suffix) and not _NOT_CAPTIONS.fullmatch(
+        name
+    )
 
 
 def _may_be_frames(entry: os.DirEntry[str]) -> bool:
@@ -96,11 +142,12 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
     parts: dict[Path, Part] = {}
     refusals: dict[Path, ValueError] = {}
     for path in paths:
-        if path.suffix.lower() == ".txt" and not _has_columns(AnnotationFile(path, options)):
+        file, suffix = AnnotationFile(path, options), plain_path(path).suffix.lower()
+        if suffix == ".txt" and not _has_columns(file):
             continue
         try:
-            part = read_file(path, options)
-            if path.suffix.lower() == ".json" and not _names_media(part) and len(paths) > 1:
+            part = read_opened(file)
+            if suffix == ".json" and _may_be_settings(part, is_alone=len(paths) == 1):
                 raise NoCaptionsError(f"{path} names no media files. If it holds the captions, name it directly.")
             parts[path] = part
         except NoCaptionsError as error:
@@ -109,6 +156,10 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
             if binary_format(path) or _MENTIONS_CAPTIONS.search(read_start(path, options.encoding)):
                 raise
             refusals[path] = error
+    if any(map(_names_media, parts.values())):
+        strays = [path for path, part in parts.items() if _is_mapping(part) and not _names_media(part)]
+        _pass_over(strays := [path for path in strays if not split_within(path.stem)], "names no media files")
+        parts = {path: part for path, part in parts.items() if path not in strays}
     return parts, refusals
 
 
@@ -120,22 +171,33 @@ def _has_columns(file: AnnotationFile) -> bool:
 
 
 def _names_media(part: Part) -> bool:
-    """Any JSON object reads as a mapping of ids to captions, a settings file too."""
-    return part.columns.get("file") != ["id"] or any(
-        has_media_suffix(item.file) or len(item.captions) > 1 for item in part.items
-    )
+    return any(has_media_suffix(item.file) for item in part.items)
+
+
+def _is_mapping(part: Part) -> bool:
+    return part.format == "JSON" and part.columns.get("file") == ["id"]
+
+
+def _may_be_settings(part: Part, is_alone: bool) -> bool:
+    """Any JSON object reads as a mapping of ids to captions, one of settings or statistics too."""
+    if not _is_mapping(part) or _names_media(part):
+        return False
+    worded = [item for item in part.items if any(map(is_phrase, item.captions))]
+    if is_alone:
+        return not any(letter.isalpha() for item in part.items for text in item.captions for letter in text)
+    return len(worded) <= len(part.items) / 2 and not any(len(item.captions) > 1 for item in worded)
 
 
 def _split_of(folder: Path, path: Path) -> str | None:
     *parents, _ = path.relative_to(folder).parts
-    return split_within(path.stem) or next(filter(None, map(split_named, parents)), None)
+    return split_within(plain_path(path).stem) or next(filter(None, map(split_named, parents)), None)
 
 
 def _require_one_set(folder: Path, paths: list[Path]) -> None:
     """Several files are one data set if each is for another split, or they are numbered shards."""
     sets: dict[str | None, set[object]] = {}
     for path in paths:
-        shard = _SHARD.fullmatch(path.name)
+        shard = _SHARD.fullmatch(plain_path(path).name)
         sets.setdefault(_split_of(folder, path), set()).add((path.parent, shard[1]) if shard else path)
     if any(len(members) > 1 for members in sets.values()) or (None in sets and len(sets) > 1):
         names = some([str(path.relative_to(folder)) for path in paths], 10)
@@ -147,6 +209,6 @@ def _require_one_set(folder: Path, paths: list[Path]) -> None:
 def _nothing_found(folder: Path) -> str:
     return (
         f"{folder} holds no annotations that can be read. It needs a table of file names and captions (CSV, XLSX, "
-        "JSON, JSON Lines or Parquet), a Flickr, COCO or TGIF file, or a .txt beside each picture. If they are "
+        "JSON, JSON Lines or Parquet), a known data set's or tool's files, or a .txt beside each picture. If they are "
         "elsewhere, name that file, and this folder with --media."
     )

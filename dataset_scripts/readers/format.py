@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dataset_scripts.readers.items import Item, Part, ReadOptions
-from dataset_scripts.tables.json_files import is_json, is_json_lines, parse_json
+from dataset_scripts.tables.json_files import from_json, is_json, is_json_lines, parse_json
 from dataset_scripts.tables.names import has_media_suffix
-from dataset_scripts.tables.reading import binary_format
+from dataset_scripts.tables.reading import binary_format, read_table
+from dataset_scripts.tables.table import Table
 from dataset_scripts.tables.text_files import read_start, read_text
 
 
@@ -21,7 +22,7 @@ class AnnotationFile:
 
     @cached_property
     def start(self) -> str:
-        """The first few thousand characters; empty for Parquet and workbooks."""
+        """The first few thousand characters; empty for Parquet, workbooks and tar."""
         return "" if binary_format(self.path) else read_start(self.path, self.options.encoding)
 
     def text(self) -> str:
@@ -33,6 +34,12 @@ class AnnotationFile:
         if not is_json(self.start) or is_json_lines(text := self.text()):
             return None
         return parse_json(text, self.path, slim=without_bulk)
+
+    @cached_property
+    def table(self) -> Table:
+        if self.document is None:
+            return read_table(self.path, self.options.encoding, self.options.sheet, self.options.named_columns)
+        return from_json(str(self.path), self.document)
 
     def has_named_lines(self, pattern: re.Pattern[str], needs_captions: bool = False) -> bool:
         """Whether most of the first lines match a pattern of a `name` and a `caption`."""
@@ -52,6 +59,7 @@ class Format:
 
     name: str
     suffixes: tuple[str, ...] = ()  # To look for in a folder, beside those of tables.
+    is_whole_set = False  # Whether the files that `find` gives always make one data set.
 
     def recognises(self, file: AnnotationFile) -> bool:
         raise NotImplementedError

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from caption_common.options import option
+from caption_common.options import option, take
 
 PathName = str | os.PathLike[str]
 
@@ -33,8 +34,13 @@ class ReadOptions:
     )
     coco_year: int | None = _option("the official COCO release to read, if a folder holds several", "YEAR")
     encoding: str | None = _option("the encoding of text files, such as cp1251", "NAME")
+    text_files: Literal["lines", "whole"] | None = _option("a picture's text file: a caption on each line, or one")
+    chat_turns: Literal["first", "all"] | None = _option("which answers are captions, where a chat has several")
     sheet: str | None = _option("the sheet of a workbook", "NAME")
-    data_config: str | None = _option("the subset of a Hub data set", "NAME")
+    data_config: str | None = _option("the subset of a Hub data set, or the language of MSVD", "NAME")
+
+    def __post_init__(self) -> None:
+        take({"text_files": self.text_files, "chat_turns": self.chat_turns}, ReadOptions)
 
     @property
     def feature_paths(self) -> list[PathName]:
@@ -60,6 +66,7 @@ class Item:
     split: str | None = None
     objects: list[str] | None = None
     group: str | None = None
+    views: list[str] | None = None  # All the files of an input that has several. `file` is the first.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from dataset_scripts.cache.location import cache_root
-from dataset_scripts.tables.names import has_media_suffix, split_within, without_media_suffix
+from dataset_scripts.tables.names import has_media_suffix, is_link, split_within, without_media_suffix
 
 ANNOTATION_FOLDER = re.compile(
     r"annotations?|captions?|labels?|metadata|data|.*_text|caption_datasets|karpathy", re.IGNORECASE
@@ -21,6 +21,9 @@ _MEDIA_FOLDER = re.compile(
     r"(.*[_ -])?(images?|imgs?|photos?|pictures?|pics|videos?|clips|gifs|frames|media)"
     r"|flicke?r.*|(train|val|test)[a-z]*\d*"
 )
+# Label Studio's names for a file that it serves from the disk, and for an upload, to which it adds a prefix.
+_SERVED_FILE = re.compile(r"/data/local-files/\?d=([^&]+)")
+_UPLOADED_FILE = re.compile(r"/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?([^/]+)$")
 
 
 class AmbiguousMediaError(ValueError):
@@ -57,8 +60,11 @@ class MediaSearch:
     def find(self, written: str, split: str | None) -> str:
         """The absolute path of the file, or where it was expected."""
         name = written.replace("\\", "/")
-        if is_link := bool(re.match(r"(https?|file)://", name)):
+        if served := _SERVED_FILE.search(name):
+            name = "/" + unquote(served[1]).lstrip("/")
+        elif is_link(name):
             name = unquote(urlsplit(name).path)
+        is_remote = bool(served) or is_link(written)
         expected = [os.path.normpath(os.path.join(place, name)) for place in self._direct]  # noqa: PTH118
         found = [path for path in dict.fromkeys(expected) if os.path.isfile(path)]  # noqa: PTH113
         if not found and "\\" in written and os.path.isfile(literal := f"{self._direct[0]}/{written}"):  # noqa: PTH113
@@ -67,6 +73,9 @@ class MediaSearch:
             # Without an extension, the name may be that of a folder of frames, or of a file that has one.
             folders = [path for path in expected if path not in self._direct and os.path.isdir(path)]  # noqa: PTH112
             found = folders if folders and "/" in name else list(dict.fromkeys(folders + self._look_up(name, split)))
+        if not found and (upload := _UPLOADED_FILE.search(name)):
+            names = (unquote(upload[0].rpartition("/")[2]), unquote(upload[1]))
+            found = next(filter(None, (self._look_up(f"/{one}", split) for one in names)), [])
         if len(found) > 1 and len({os.path.realpath(path) for path in found}) > 1:
             raise AmbiguousMediaError(
                 f"{written!r} matches {len(found)} files: {', '.join(sorted(found)[:5])}. "
@@ -74,7 +83,7 @@ class MediaSearch:
             )
         if found:
             return found[0]
-        return f"{self._direct[-1]}/{name.rpartition('/')[2]}" if is_link else expected[0 if "/" in name else -1]
+        return f"{self._direct[-1]}/{name.rpartition('/')[2]}" if is_remote else expected[0 if "/" in name else -1]
 
     def _look_up(self, name: str, split: str | None) -> list[str]:
         *parents, last = _folded(os.path.normpath(name)).split("/")

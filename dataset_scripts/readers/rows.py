@@ -3,19 +3,19 @@
 import logging
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.readers.cells import captions_in, objects_in, split_in
-from dataset_scripts.readers.columns import Columns, NoCaptionsError, choose_columns
+from dataset_scripts.readers.cells import captions_in, objects_in, split_in, unpacked
+from dataset_scripts.readers.columns import Columns, choose_columns
 from dataset_scripts.readers.feature_column import with_feature_column
 from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.readers.items import Item, Part, ReadOptions
 from dataset_scripts.stored_features.locators import Locator
-from dataset_scripts.tables.json_files import from_json
-from dataset_scripts.tables.names import plain, some, without_caption_number
-from dataset_scripts.tables.reading import read_table
-from dataset_scripts.tables.table import StoredArray, StoredMedia, Table, cell_text, checked_text
+from dataset_scripts.tables.names import FILE_COLUMN, plain, some, without_caption_number
+from dataset_scripts.tables.table import StoredArray, StoredMedia, Table, cell_text, checked_text, from_records
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,7 @@ class AnyTable(Format):
         return []  # Only reading a table shows whether it holds captions.
 
     def read(self, file: AnnotationFile) -> Part:
-        path, options = file.path, file.options
-        if file.document is None:
-            return read_rows(
-                read_table(path, options.encoding, options.sheet, options.named_columns), options, path.parent
-            )
-        return read_rows(from_json(str(path), file.document), options, path.parent)
+        return read_rows(file.table, file.options, file.path.parent)
 
 
 def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
@@ -56,6 +51,19 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
         logger.warning("%s: %d items have no split, and will train: %s.", table.source, len(unsplit), some(unsplit, 3))
     names = table.class_names.get(columns.objects or "", [])
     return Part(table.source, table.format, folder, found, columns.by_role(), names)
+
+
+def read_samples(samples: list[dict[str, Any]], source: str, kind: str, options: ReadOptions, folder: Path) -> Part:
+    """Each has its `media`, and may have the captions of a `txt` file and the content of a `json` file."""
+    records = [
+        {**(fields if isinstance(fields := sample.get("json", {}), dict) else {"captions": fields})}
+        | {name: sample[name] for name in ("media", "txt") if name in sample}
+        for sample in samples
+    ]
+    table = from_records(source, kind, enumerate(records, start=1), "sample")
+    table.columns = [name for name in table.columns if name == "media" or not FILE_COLUMN.fullmatch(plain(name))]
+    captions = options.caption_column or ("txt" if "txt" in table.columns else None)
+    return read_rows(table, replace(options, file_column="media", caption_column=captions), folder)
 
 
 def _unify_keys(table: Table) -> None:
@@ -79,19 +87,20 @@ def _repaired(row: dict[str, Any], table: Table) -> dict[str, Any]:
 
 def _item(row: dict[str, Any], columns: Columns) -> Item | None:
     captions = [caption for column in columns.captions for caption in captions_in(row.get(column))]
-    cell = row.get(columns.file)
-    name, file = (
-        (cell.name, cell.path) if isinstance(cell, StoredMedia) else (without_caption_number(cell_text(cell)),) * 2
-    )
-    if not file:
+    cell = unpacked(row.get(columns.file))
+    views = [view for part in (cell if isinstance(cell, list) else [cell]) if (view := _name_and_file(part))[1]]
+    if not views:
         if captions:
             raise ValueError(f"the caption {captions[0]!r:.60} has no file in column {columns.file!r}; fill it in")
         return None
+    name, file = " + ".join(name for name, _ in views), views[0][1]
     if columns.id:
         name = cell_text(row.get(columns.id)) or name
     if isinstance(cell, StoredArray):
         file = str(Locator(name, Path(file), is_own_file=True))
     item = Item(checked_text(name), checked_text(file), captions)
+    if len(views) > 1:
+        item.views = [checked_text(file) for _, file in views]
     if columns.split:
         item.split = split_in(row.get(columns.split))
     if columns.objects:
@@ -99,6 +108,13 @@ def _item(row: dict[str, Any], columns: Columns) -> Item | None:
     if columns.group:
         item.group = checked_text(cell_text(row.get(columns.group))) or None
     return item
+
+
+def _name_and_file(cell: Any) -> tuple[str, str]:
+    if isinstance(cell, StoredMedia):
+        return cell.name, cell.path
+    name = without_caption_number(cell_text(cell))
+    return name, name
 
 
 def _add(same_file: list[Item], item: Item) -> None:

@@ -1,15 +1,23 @@
-"""A text file beside each picture or clip, with a caption on each line."""
+"""A text file beside each picture or clip, with a caption on each line or one description; or a JSON file."""
 
+import logging
+import re
 from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 from dataset_scripts.readers.items import Item, Part, ReadOptions
 from dataset_scripts.readers.media_search import readable_name, visible_entries
-from dataset_scripts.tables.names import has_media_suffix, split_named, without_media_suffix
-from dataset_scripts.tables.table import checked_caption
+from dataset_scripts.readers.rows import read_samples
+from dataset_scripts.tables.json_files import parse_json
+from dataset_scripts.tables.names import has_media_suffix, some, split_named, without_media_suffix
+from dataset_scripts.tables.table import StoredMedia, checked_caption
 from dataset_scripts.tables.text_files import read_text
 
+logger = logging.getLogger(__name__)
+
 _SUFFIXES = (".txt", ".TXT", ".caption")
+_REMEDY = "Add --text-files whole to read each file as one caption, or --text-files lines."
 
 
 def caption_files(name: str, names: Container[str]) -> list[str]:
@@ -24,23 +32,59 @@ def read_sidecars(folder: Path, options: ReadOptions) -> Part | None:
     """None if no media file has a text file."""
     pairs = list(_walk(folder, set()))
     if not any(texts for _, texts in pairs):
-        return None
-    items = []
+        return _read_json_sidecars(folder, [media for media, _ in pairs], options)
+    items, spaced = [], []
     owners: dict[Path, Path] = {}
     for media, texts in pairs:
-        relative = media.relative_to(folder)
-        split = next(filter(None, map(split_named, relative.parts[:-1])), None)
-        item = Item(readable_name(relative.as_posix()), str(media), [], split)
+        name = readable_name(media.relative_to(folder).as_posix())
+        item = Item(name, str(media), [], _split_of(name))
         for text in texts:
             if owners.setdefault(text, media) != media:
                 raise ValueError(f"{text} matches 2 files: {owners[text]}, {media}. Rename or remove one.")
-            lines = read_text(text, options.encoding).split("\n")
+            content = read_text(text, options.encoding).strip()
+            lines = [content] if options.text_files == "whole" else content.split("\n")
+            if options.text_files is None and len(lines) > 1:
+                if _reads_as_one_description(lines):
+                    raise ValueError(f"{text} may be one description, and not a caption on each line. {_REMEDY}")
+                spaced += [text] if not all(map(str.strip, lines)) else []
             try:
                 item.captions += [checked_caption(line.strip()) for line in lines if line.strip()]
             except ValueError as error:
                 raise ValueError(f"{text}: {error}.") from None
         items.append(item)
+    if spaced:
+        logger.warning(
+            "Each paragraph of %s is read as a caption of its own. %s", some(list(map(str, spaced)), 2), _REMEDY
+        )
     return Part(str(folder), "text file beside each media file", folder, items)
+
+
+def _reads_as_one_description(lines: list[str]) -> bool:
+    """It has a heading, paragraphs of several sentences, or a sentence that goes on in the next line."""
+    text = "\n".join(line.strip() for line in lines)
+    has_heading = re.search(r"(?m)^#{1,6} |^\*\*.+\*\*|:\n", text)
+    has_sentences = re.search(r"\w{3}[.!?] +[A-Z]|。.", text)
+    is_wrapped = text[0].isupper() and text.endswith((".", "!", "?")) and re.search(r"(?m)^.{50,}[\w,]\n[a-z]", text)
+    return bool(has_heading or is_wrapped or (has_sentences and "\n\n" in text))
+
+
+def _split_of(name: str) -> str | None:
+    return next(filter(None, map(split_named, name.split("/")[:-1])), None)
+
+
+def _read_json_sidecars(folder: Path, files: list[Path], options: ReadOptions) -> Part | None:
+    samples = []
+    for media in files:
+        sample: dict[str, Any] = {"media": StoredMedia(readable_name(media.relative_to(folder).as_posix()), str(media))}
+        if (path := media.with_suffix(".json")).is_file():
+            sample["json"] = parse_json(read_text(path, options.encoding), path)
+        samples.append(sample)
+    if not any("json" in sample for sample in samples):
+        return None
+    part = read_samples(samples, str(folder), "JSON file beside each media file", options, folder)
+    for item in part.items:
+        item.split = item.split or _split_of(item.id)
+    return part
 
 
 def _walk(folder: Path, seen: set[str]) -> Iterator[tuple[Path, list[Path]]]:

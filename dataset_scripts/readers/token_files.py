@@ -1,5 +1,6 @@
 """Flickr's token files: `name.jpg#0` or `name.jpg#zhc#0`, a tab or a space, and a caption."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -7,11 +8,14 @@ from dataset_scripts.readers.format import AnnotationFile, Format
 from dataset_scripts.readers.items import Item
 from dataset_scripts.tables.table import checked_caption
 
+logger = logging.getLogger(__name__)
+
 # The name is one word, or ends in an extension: a table's row whose caption holds "#1" is neither.
 _LINE = re.compile(
     r"[ \t]*+(?P<name>[^\s,;|#]{1,300}|[^\t]{1,300}?\.\w{3,4})(?:#[A-Za-z]+)?#\d+(?:\s(?P<caption>.*)|$)"
 )
-_UNNUMBERED_LINE = re.compile(r" *+(?P<name>[^\s,;|#]{1,300}\.\w{3,4})(?: ++(?P<caption>[^\t,;|][^\t]*+)?)?$")
+_UNNUMBERED_LINE = re.compile(r" *+(?P<name>[^\s,;|#]{1,300}\.\w{3,4}):?(?: ++(?P<caption>[^\t,;|][^\t]*+)?)?$")
+_SEPARATOR = re.compile(r"\A(?:[-=]>|--|[-–—:=→])(?:\s+|\Z)")
 
 
 class TokenFile(Format):
@@ -48,7 +52,18 @@ def read_named_lines(file: AnnotationFile, pattern: re.Pattern[str], form: str) 
                 raise ValueError(f"expected {form}, but found {line!r:.80}; correct or remove the line")
         except ValueError as error:
             raise ValueError(f"{file.path}, line {number}: {error}.") from None
-    return captions
+    return _without_separator(captions, file.path)
+
+
+def _without_separator(captions: dict[str, list[str]], path: Path) -> dict[str, list[str]]:
+    """`a.jpg - A dog`: a mark that begins most captions stands between the name and the caption."""
+    every = [text for texts in captions.values() for text in texts]
+    marks = [found[0].strip() for text in every if (found := _SEPARATOR.match(text))]
+    if len(marks) <= len(every) / 2:
+        return captions
+    logger.info("%s: taking the %r after each name for a separator.", path, marks[0])
+    bare = {name: [_SEPARATOR.sub("", text) for text in texts] for name, texts in captions.items()}
+    return {name: list(filter(None, texts)) for name, texts in bare.items()}
 
 
 def _unquoted(caption: str) -> str:

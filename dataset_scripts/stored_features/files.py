@@ -6,6 +6,7 @@ import os
 import shutil
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -106,9 +107,17 @@ def _mapped(path: Path, stamp: str, archive: zipfile.ZipFile, member: zipfile.Zi
     else:
         key = xxhash.xxh3_128_hexdigest(ascii([str(path), stamp, member.filename, member.CRC]).encode())
         path = cache_root() / "unpacked" / f"{key}.npy"
-        if not path.is_file():
+        if not path.is_file() or _crc(path) != member.CRC:
             _unpack(archive, member, path)
     return np.asarray(np.memmap(path, dtype, "r", start, shape, "F" if is_fortran else "C"))
+
+
+def _crc(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:

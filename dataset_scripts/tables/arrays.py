@@ -4,10 +4,8 @@ import io
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from caption_common.atomic import new_file
-from dataset_scripts.cache.location import cache_root
+from dataset_scripts.cache.embedded import embedded_file
 from dataset_scripts.tables.table import StoredArray
 
 
@@ -19,12 +17,8 @@ def stored_array(cell: Any) -> StoredArray:
             "its features are not numbers in rows of one width; give a vector, or a list of them"
         ) from None
     np.save(content := io.BytesIO(), array, allow_pickle=False)
-    digest = xxhash.xxh3_128_hexdigest(content.getbuffer())
-    path = cache_root().absolute() / "embedded" / digest[:2] / f"{digest}.npy"
-    if not path.exists() or path.stat().st_size != content.tell():
-        with new_file(path, durable=False) as partial:
-            partial.write_bytes(content.getbuffer())
-    return StoredArray(digest, str(path))
+    path = embedded_file(content.getvalue(), ".npy")
+    return StoredArray(path.stem, str(path))
 
 
 def holds_numbers(arrow_type: Any) -> bool:

@@ -7,10 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from caption_common.atomic import new_file
-from dataset_scripts.cache.location import cache_root
+from dataset_scripts.cache.embedded import embedded_file
 from dataset_scripts.tables.arrays import arrays_in, holds_numbers
 from dataset_scripts.tables.names import base_name, has_media_suffix, plain
 from dataset_scripts.tables.table import StoredMedia, Table, from_records
@@ -96,6 +93,8 @@ def stored_picture(picture: Any) -> str:
 
 
 def _stored(cell: Any) -> Any:
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict | bytes):
+        return list(map(_stored, cell))
     if isinstance(cell, bytes):
         if not _suffix(cell):
             return _text_if_any(cell)
@@ -110,12 +109,12 @@ def _stored(cell: Any) -> Any:
             content, written = file.read(), member[1]
     if content is None:
         return StoredMedia(base_name(written), written) if written else None
-    digest = xxhash.xxh3_128_hexdigest(content)
+    return stored_media(content, written)
+
+
+def stored_media(content: bytes, written: str) -> StoredMedia:
     suffix = _suffix(content) or (Path(written).suffix.lower() if has_media_suffix(written) else "")
-    path = cache_root().absolute() / "embedded" / digest[:2] / (digest + suffix)
-    if not path.exists() or path.stat().st_size != len(content):
-        with new_file(path, durable=False) as partial:
-            partial.write_bytes(content)
+    path = embedded_file(content, suffix)
     return StoredMedia(base_name(written) or path.name, os.fspath(path))
 
 

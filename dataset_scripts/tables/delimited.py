@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
+from dataset_scripts.tables.formulas import unguarded
 from dataset_scripts.tables.headers import ROWS_SEARCHED, NumberedRows, find_header, names_media
 from dataset_scripts.tables.names import has_media_suffix
 from dataset_scripts.tables.table import MAX_CAPTION_CHARACTERS
@@ -54,7 +55,7 @@ def _parse(text: str, source: str, separator: str, **quoting: Any) -> NumberedRo
     line = 1
     try:
         for row in reader:
-            rows.append((line, [cell.strip() for cell in row]))
+            rows.append((line, [unguarded(cell).strip() for cell in row]))
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

@@ -87,6 +87,8 @@ def _records(value: Any) -> list[Any]:
         if all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):
             return [{column: value[column][index] for column in value} for index in cells[0]]
     tables = [key for key, cell in value.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict)]
+    if any(value[key][0].keys() & {"role", "from"} for key in tables):  # One conversation.
+        return [value]
     if len(tables) == 1 and _holds_rows(value[tables[0]]):
         return value[tables[0]]
     if tables and all(split_named(key) for key in tables):

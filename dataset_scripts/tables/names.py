@@ -27,6 +27,9 @@ ID_COLUMN = re.compile(rf"({_MEDIA_WORDS}|file)?(id|url)|name|key")
 CAPTION_COLUMN = re.compile(
     rf"({_MEDIA_WORDS})?(caption|text|txt|comment|description|sentence|reference|alt|alttext|prompt|raw)s?(\d*)"
 )
+# What a model said, and what it was asked. `comment` may be a caption, as in Flickr30k, or a remark.
+ANSWER_COLUMN = re.compile(r"(model|assistant|gpt)?(response|answer|output|completion)s?")
+ASIDE_COLUMN = re.compile(r"(user|system)?(prompt|question|instruction|query|comment|note|remark)s?\d*")
 
 
 def plain(name: str) -> str:
@@ -63,6 +66,10 @@ def without_caption_number(name: str) -> str:
     """`a.jpg#0` is `a.jpg`, in a token file that was saved as a table."""
     match = "#" in name and re.fullmatch(r"(.+?)(#[A-Za-z]+)?#\d+", name)
     return match[1] if match and has_media_suffix(match[1]) else name
+
+
+def is_link(name: str) -> bool:
+    return bool(re.match(r"(https?|file|s3|gs|azure-blob)://", name))
 
 
 def base_name(name: str) -> str:

@@ -8,6 +8,7 @@ from dataset_scripts.tables.arrow import read_parquet
 from dataset_scripts.tables.delimited import parse_delimited
 from dataset_scripts.tables.headers import NumberedRows, name_cells
 from dataset_scripts.tables.json_files import from_json, is_json, is_json_lines, parse_json, parse_json_lines
+from dataset_scripts.tables.packed import read_bytes
 from dataset_scripts.tables.table import Table, from_records
 from dataset_scripts.tables.text_files import read_text
 from dataset_scripts.tables.workbooks import read_sheet
@@ -37,9 +38,10 @@ def read_table(
 
 
 def binary_format(path: Path) -> str | None:
-    with path.open("rb") as file:
-        start = file.read(4)
-    return {b"PAR1": "Parquet", b"PK\3\4": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}.get(start)
+    start = read_bytes(path, 262)
+    if start[257:] == b"ustar":
+        return "tar"
+    return {b"PAR1": "Parquet", b"PK\3\4": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}.get(start[:4])
 
 
 def _from_cells(source: str, kind: str, unit: str, rows: NumberedRows, expected: Collection[str]) -> Table:

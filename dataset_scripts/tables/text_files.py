@@ -7,6 +7,8 @@ from pathlib import Path
 
 import chardet
 
+from dataset_scripts.tables.packed import read_bytes
+
 logger = logging.getLogger(__name__)
 
 # chardet cannot tell Latin code pages apart by a few accents, so only the Western one stands among them.
@@ -18,7 +20,10 @@ _LIKELY_ENCODINGS = (
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     """The file's text, with `\\n` for every kind of line end and no byte-order mark."""
-    data = Path(path).read_bytes()
+    return decoded(read_bytes(Path(path)), path, encoding)
+
+
+def decoded(data: bytes, path: object, encoding: str | None) -> str:
     chosen = encoding_of(data, encoding)
     try:
         text = _tidy(data.decode(chosen))
@@ -41,8 +46,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
 
 def read_start(path: Path, encoding: str | None = None) -> str:
     """Enough of the text to tell its format. Characters outside ASCII may be wrong."""
-    with path.open("rb") as file:
-        data = file.read(16384)
+    data = read_bytes(path, 16384)
     return _tidy(data.decode(encoding_of(data, encoding), "replace"))
 
 

@@ -59,7 +59,7 @@ def test_rl_ranks_draw_different_samples_and_keep_equal_weights(two_ranks, kind,
 
 def test_features_are_split_over_the_ranks(two_ranks):
     for store in (two_ranks[0] / "cache/features").iterdir():
-        counts = [len(keys.read_text().split()) for keys in store.glob("*.keys")]
+        counts = [len(keys.read_text().splitlines()) for keys in store.glob("*.keys")]
         assert sorted(counts) == [16, 21, 32]
 
 

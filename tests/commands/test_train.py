@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from captioner.runs.recipe import recipe_names
 from captioner.runs.training_arguments import read_flags
 from dataset_scripts import keep_captions, load_captions
 from modeling_captioning import pipeline
+from tests.flags import overridden
 
 
 def record(folder):
@@ -23,7 +25,7 @@ def contents(folder):
 @pytest.fixture
 def train(captioner, shapes_folder, small, tmp_path):
     def run(*flags, data=shapes_folder, output=tmp_path / "model", kind="lstm"):
-        return captioner("train", "--data", data, "--output-dir", output, *small(kind), *flags)
+        return captioner("train", "--data", data, "--output-dir", output, *overridden(small(kind), flags))
 
     return run
 
@@ -32,7 +34,7 @@ def test_it_runs_xe_then_gpc_into_a_folder_that_outlives_its_data(train, caption
     data = edited_shapes(lambda row: row)
     result = train("--report_to", "tensorboard", "--m_l=1", "--seed", 7, data=data)
     assert result.status == 0, result.err
-    assert [line.split()[0] for line in result.out.splitlines()] == ["validation", "XE", "GPC", "decoding:"]
+    assert [line.split()[0] for line in result.out.splitlines()[:4]] == ["validation", "XE", "GPC", "decoding:"]
     assert "GPC step 0/6" in result.err
     assert all(list((tmp_path / "model/logs" / stage).glob("events.*")) for stage in ("xe", "gpc"))
     shutil.rmtree(tmp_path / "model/logs")
@@ -364,3 +366,45 @@ def test_a_split_without_captions_gives_predictions_for_the_server(
         ["image_id", "caption"]
     ] * 8
     assert "exists" in captioner(*flags, "--write-predictions", tmp_path / "results.json").err
+
+
+@pytest.mark.parametrize("flags", [[], ["--captions-per-image", 1, "--train-inputs", 30, "--seed", 3]])
+def test_train_and_evaluate_give_one_score_on_few_inputs(train, captioner, shapes_folder, tmp_path, flags):
+    trained = train("--objective", "xe", "--xe-epochs", 12, *flags)
+    command = ["evaluate", "--model", tmp_path / "model", "--data", shapes_folder, "--split", "validation"]
+    evaluated = captioner(*command, "--metrics", "cider_d", "--json")
+    expected = record(tmp_path / "model")["stages"][0]["validation"]["metrics"]["cider_d"]
+    assert expected > 0 and json.loads(evaluated.out)["cider_d"] == pytest.approx(expected, abs=0.01)
+    assert "of the training captions" in trained.out and "of the training captions" in evaluated.out
+
+
+def test_init_shows_its_own_stages_and_a_command_that_works(captioner, tiny_model_folder, shapes_folder, tmp_path):
+    table = shutil.copy(shapes_folder / "metadata.jsonl", tmp_path / "my captions.jsonl")
+    flags = ["--data", table, "--media", shapes_folder, "--init", tiny_model_folder, "--max-steps", 1]
+    result = captioner("train", *flags, "--objective", "scst", "--output-dir", tmp_path / "model")
+    assert [line.split()[0] for line in result.out.splitlines()[:3]] == ["validation", "SCST", "decoding:"]
+    assert captioner(*shlex.split(result.err.splitlines()[-1])[1:], "--metrics", "bleu").status == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["decoding: {num_beams: five}", "architecture: {hidden_size: big}", "xe: {warmup_steps: soon}", "rl: 3"]
+)
+def test_a_wrong_type_in_a_recipe_is_refused_before_the_data_is_read(captioner, tmp_path, text):
+    (tmp_path / "r.yaml").write_text(text)
+    result = captioner("train", "--data", "absent", "--recipe", tmp_path / "r.yaml", "--output-dir", tmp_path / "m")
+    assert result.status == 2 and "absent" not in result.err and not (tmp_path / "m").exists()
+
+
+def test_it_trains_on_two_views_of_each_input(train, captioner, edited_shapes, tmp_path):
+    data = edited_shapes(lambda row: row | {"file_name": [row["file_name"]] * 2})
+    assert train("--objective", "xe", data=data).status == 0
+    flags = ["--model", tmp_path / "model", "--data", data, "--write-predictions", tmp_path / "p.json"]
+    scoring = ["--metrics", "rouge_l", "--json"]
+    evaluated = json.loads(captioner("evaluate", *flags, *scoring).out)
+    scored = json.loads(captioner("score", "--predictions", tmp_path / "p.json", "--references", data, *scoring).out)
+    assert (evaluated["count"], evaluated["rouge_l"]) == (8, scored["rouge_l"])
+
+
+def test_rl_says_when_the_length_penalty_leaves_no_reward(train, edited_shapes):
+    data = edited_shapes(lambda row: row | {"captions": [" ".join(row["captions"] * 15)]})
+    assert "--reward rouge_l" in train("--max-steps", 1, data=data).err

@@ -115,10 +115,11 @@ def test_digests_follow_content(tmp_path, write, monkeypatch):
 
 def test_a_damaged_cache_only_costs_time(tmp_path, write, monkeypatch, caplog):
     monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / "cache"))
+    caplog.set_level("INFO")
     paths = [str(write("a", "one"))]
     expected = file_digests(paths)
     next(tmp_path.glob("cache/files/*")).write_bytes(b"no database" * 100)
-    assert file_digests(paths) == expected and "cannot be used" in caplog.text
+    assert file_digests(paths) == expected and "made again" in caplog.text
 
 
 def test_processes_share_the_cache(tmp_path, write, python):

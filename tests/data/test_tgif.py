@@ -16,6 +16,7 @@ from caption_cli.main import main
 from dataset_scripts import load_tgif
 from dataset_scripts.downloads import fetching
 from dataset_scripts.downloads.fetching import is_whole_gif
+from tests.flags import overridden
 
 
 def animation():
@@ -99,7 +100,7 @@ def site(serve, write):
 @pytest.fixture
 def download(tmp_path, capsys):
     def run(*flags):
-        status = main(["download-tgif", "--data", str(tmp_path), "--json", *QUICKLY, *flags])
+        status = main(["download-tgif", "--data", str(tmp_path), "--json", *overridden(QUICKLY, flags)])
         report = json.loads(capsys.readouterr().out)
         for outcome in ("gone", "failed"):
             report[outcome] = {Path(link).stem: reason for link, reason in report[outcome].items()}

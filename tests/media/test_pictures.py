@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageCms
@@ -214,3 +215,14 @@ def test_too_many_pixels_are_refused_from_the_header(side, quadrants, refusal):
 def test_an_error_in_shrink_is_not_blamed_on_the_file(quadrants):
     with pytest.raises(ZeroDivisionError):
         read_frames(saved(quadrants), 1, lambda frame: 1 / 0)
+
+
+def test_heic_is_read_upright(tmp_path):
+    picture = Image.new("RGB", (64, 32), "red")
+    picture.paste("blue", (32, 0, 64, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Shown after a quarter turn to the right.
+    pillow_heif.from_pillow(picture).save(tmp_path / "photo.HEIC", exif=exif.tobytes(), quality=95)
+    (frame,) = read_frames(tmp_path / "photo.HEIC", 1)
+    assert frame.size == (32, 64)
+    assert np.allclose([frame.getpixel((16, 8)), frame.getpixel((16, 56))], [(255, 0, 0), (0, 0, 255)], atol=12)

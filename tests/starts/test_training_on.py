@@ -62,7 +62,9 @@ def test_a_validation_split_is_used_and_rl_follows_if_asked_for(bundle, shapes, 
 
 
 def test_one_caption_for_all_is_pointed_out(bundle, own_data, tmp_path):
-    result = package.train(own_data(lambda _: "a disc", 8), tmp_path / "model", max_steps=40, learning_rate=0.05)
+    result = package.train(
+        own_data(lambda _: "a disc", 8), tmp_path / "model", caption_column="caption", max_steps=40, learning_rate=0.05
+    )
     assert "% of the inputs got the same caption" in result["verdict"]
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.flags import overridden
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, GPCTrainingArguments
 
 QUICK = ["--xe-epochs", 1, "--learning-rate", 0.01, "--rl-learning-rate", 0.003, "--no-keep-best-model"]
@@ -21,7 +22,7 @@ QUICK += ["--train-inputs", 16, "--validation-inputs", 4]
 def train(captioner, shapes_folder, stock_folder, tmp_path):
     def run(family, *flags, output="model"):
         words = ["--data", shapes_folder, "--init", stock_folder(family), "--output-dir", tmp_path / output]
-        return captioner("train", *words, *flags)
+        return captioner("train", *overridden(words, flags))
 
     return run
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from caption_metrics import score
 from captioner.reports.answers import answers
+from captioner.reports.charts import _kept_epoch
 from captioner.reports.findings import Findings
 from captioner.reports.statistics import estimate
 from captioner.studies.folder import StudyFolder
@@ -122,7 +123,9 @@ def test_a_single_run_with_and_without_its_data(captioner, shapes_folder, small,
     data, run = shutil.copytree(shapes_folder, tmp_path / "data"), tmp_path / "run"
     captioner("train", "--data", data, "--output-dir", run, *small(), "--baseline", "leave-one-out")
     assert captioner("report", run).out == f"{run / 'report/report.html'}\n"
-    assert [row["Objective"] for row in rows_of(run / "report/scores.csv")] == ["XE", "Leave-one-out"]
+    assert [row["Stage"] for row in rows_of(run / "report/stages.csv")] == ["XE", "Leave-one-out"]
+    page = (run / "report/report.html").read_text()
+    assert "This run learnt from 48 inputs" in page and "Every cell" not in page
     assert [file.name for file in (run / "report").glob("*.png")] == ["curves.png"]
 
     result = captioner("report", run, "--data", data, "--noise-batches", 1)
@@ -152,3 +155,7 @@ def test_a_study_of_format_1_still_opens(captioner, tmp_path):
     assert captioner("report", Path(__file__).parent / "released/v1-study", "--output-dir", tmp_path).status == 0
     assert [round(float(row["CIDEr-D"]), 1) for row in rows_of(tmp_path / "scores.csv")] == [33.2, 38.1, 128.0, 128.0]
     assert len(list(tmp_path.glob("*.png"))) == 4
+
+
+def test_rls_curve_starts_where_xe_was_best():
+    assert _kept_epoch({"curves": {"eval_cider_d": [[0, 1.0], [1, 9.0], [4, 2.0]]}, "step": 10, "steps": 40}) == 1

@@ -8,6 +8,7 @@ from captioner.studies import experiment
 from captioner.studies.folder import Run, StudyFolder
 from captioner.studies.grid import Cell, lay_out
 from captioner.studies.schedule import work_through
+from tests.flags import overridden
 
 ONE = ["--captions", 1, "--seeds", 1, "--trials", 1, "--noise-batches", 0]
 
@@ -95,7 +96,7 @@ def test_a_stopped_study_resumes_and_can_grow(study, trained, tmp_path):
 
 
 def test_a_failed_cell_is_shown_and_never_averaged_and_is_tried_again(study, trained, captioner, tmp_path, hostile):
-    flags = [*ONE, "--seeds", 1, 2, "--objectives", "gpc"]
+    flags = overridden(ONE, ["--seeds", 1, 2, "--objectives", "gpc"])
     trained.fails["re-1_xe_seed-2"] = RuntimeError(hostile)
     result = study(*flags)
     assert result.status == 2 and "2 cells failed" in result.err and "re-1_gpc_seed-2: Its XE warm-up" in result.err
@@ -111,8 +112,7 @@ def test_a_failed_cell_is_shown_and_never_averaged_and_is_tried_again(study, tra
 
 def test_the_ablations_train_what_they_name(study, captioner, tmp_path):
     flags = [*ONE, "--objectives", "xe", "--ablations", "mlaic", "mixtures", "--objects", "nouns", "--max-steps", 1]
-    flags += ["--noise-batches", 1]
-    result = study(*flags, kind="mlaic")
+    result = study(*overridden(flags, ["--noise-batches", 1]), kind="mlaic")
     assert result.status == 0, result.err
     cells = tmp_path / "study/cells"
     for name, tasks in {"xe": {"objects", "tags"}, "no-object_xe": {"tags"}, "no-syntax_xe": {"objects"}}.items():

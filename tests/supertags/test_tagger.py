@@ -101,7 +101,7 @@ def test_an_unusable_cache_costs_only_a_warning(fault, dataset_of, empty_cache, 
     else:
         empty_cache.write_bytes(b"a file where the folder should be")
     assert add_supertags(dataset_of(["a dog"]))[0][0]["tags"] == [["NP/N", "N"]]
-    assert caplog.text.count("done again on every run") == 1
+    assert caplog.text.count("done again on every run") == (fault != "damaged")
 
 
 def test_loading_leaves_the_random_stream_alone():

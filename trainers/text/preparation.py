@@ -11,6 +11,7 @@ from dataset_scripts.cache.word_vectors import word_vectors
 from dataset_scripts.selection import keep_inputs
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.vocabulary import frequent_words, with_new_words
+from modeling_captioning.words import is_turkish
 from trainers.adapters.captioner import CaptionerAdapter
 from trainers.adapters.captioner_rows import labels_of
 from trainers.text.bridge import FEWEST_PICTURES, MOST_PICTURES, TextBridge
@@ -80,7 +81,7 @@ def learn_new_words(
     model.config.vocab_size = head.out_features = len(known) + len(words)
     if not model.config.shared_embedding:
         model.word_embedding = nn.Embedding.from_pretrained(extended(model.word_embedding.weight), freeze=False)
-    processor.tokenizer = with_new_words(processor.tokenizer, words)
+    processor.tokenizer = with_new_words(processor.tokenizer, words, is_turkish(groups[0]))
     model.attach_processor(processor)
     model.attach_text_bridge(grown.to_bytes())
     model.attach_description(description)  # The record of its training so far still holds.

@@ -1,0 +1,64 @@
+"""MSVD's two annotation files. A clip is named by its YouTube id and its start and end: `mv89psg6zh4_33_46`."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from dataset_scripts.readers import credits
+from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.items import Part
+from dataset_scripts.readers.rows import read_rows
+from dataset_scripts.readers.token_files import TokenFile
+from dataset_scripts.tables.names import some
+from dataset_scripts.tables.table import cell_text
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("VideoID", "Start", "End", "Language", "Description")
+
+
+class MsvdCorpus(Format):
+    """`video_corpus.csv`, which holds many languages."""
+
+    name = "MSVD corpus"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        return all(name in file.start for name in _COLUMNS) and set(_COLUMNS) <= set(file.table.columns)
+
+    def read(self, file: AnnotationFile) -> Part:
+        table, language = file.table, file.options.data_config or "English"
+        rows = {
+            place: {**row, "clip": _clip_name(row)}
+            for place, row in zip(table.places, table.rows, strict=True)
+            if cell_text(row.get("Language")).casefold() == language.casefold()
+        }
+        if not rows:
+            known = some(sorted({cell_text(row.get("Language")) for row in table.rows}), 20)
+            raise ValueError(f"{file.path} has no captions in {language}. Give --data-config one of {known}.")
+        if others := len(table.rows) - len(rows):
+            logger.info("%s: reading %s, and not %d other rows. --data-config chooses.", file.path, language, others)
+        table = replace(table, columns=["clip", *table.columns], rows=list(rows.values()), places=list(rows))
+        options = replace(file.options, file_column="clip", caption_column="Description")
+        return replace(read_rows(table, options, file.path.parent), format=self.name, credit=credits.credit_for("msvd"))
+
+
+def _clip_name(row: dict) -> str:
+    """pandas writes the seconds as 33.0 once a row lacks them."""
+    return "_".join(cell_text(row.get(name)).removesuffix(".0") for name in _COLUMNS[:3])
+
+
+class MsvdDescriptions(TokenFile):
+    """`AllVideoDescriptions.txt`, which is English."""
+
+    name = "MSVD descriptions"
+    line = re.compile(r" *+(?P<name>[\w-]{11}_\d+_\d+)(?: ++(?P<caption>.*))?$", re.ASCII)
+    form = "a clip's name, a space and a caption"
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        lines = [line for line in file.start.split("\n")[:50] if line.strip() and not line.startswith("#")]
+        worded = sum(bool((match := self.line.match(line)) and match["caption"]) for line in lines)
+        return worded > len(lines) / 2
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        return []  # It has no better claim than a table beside it.

@@ -1,0 +1,86 @@
+"""WebDataset's tar shards: members whose names agree up to the first dot are one sample.
+
+No member's name is used as a path. Media goes to the cache under the digest of its content.
+"""
+
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dataset_scripts.readers.format import AnnotationFile, Format
+from dataset_scripts.readers.guessing import NoCaptionsError
+from dataset_scripts.readers.items import Part, ReadOptions
+from dataset_scripts.readers.media_search import readable_name
+from dataset_scripts.readers.rows import read_samples
+from dataset_scripts.tables.arrow import stored_media
+from dataset_scripts.tables.json_files import parse_json
+from dataset_scripts.tables.names import has_media_suffix
+from dataset_scripts.tables.reading import binary_format
+from dataset_scripts.tables.text_files import decoded
+
+MAX_MEMBER_BYTES = 1_000_000_000
+# Pictures hardly shrink, so a shard that grows more than this when unpacked is no shard.
+MAX_GROWTH, _SLACK_BYTES = 20, 100_000_000
+_TEXTS = ("txt", "text", "caption")
+
+
+class WebDataset(Format):
+    name = "WebDataset"
+    suffixes = (".tar", ".tar.gz", ".tgz")
+
+    def recognises(self, file: AnnotationFile) -> bool:
+        return binary_format(file.path) == "tar"
+
+    def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
+        return []  # It may only be the archive that the folder's pictures came in.
+
+    def read(self, file: AnnotationFile) -> Part:
+        return read_shard(file.path, file.options)
+
+
+def read_shard(path: Path, options: ReadOptions) -> Part:
+    samples: dict[str, dict[str, Any]] = {}
+    for name, content in _members(path):
+        folder, _, last = name.rpartition("/")
+        stem, _, kind = last.partition(".")
+        sample = samples.setdefault(f"{folder}/{stem}", {"media": []})
+        if has_media_suffix(name):
+            sample["media"].append(replace(stored_media(content, name), name=name))
+        elif kind.lower() == "json":
+            sample["json"] = parse_json(decoded(content, f"{path}, {name}", options.encoding), f"{path}, {name}")
+        elif kind.lower() in _TEXTS:
+            text = decoded(content, f"{path}, {name}", options.encoding)
+            sample["txt"] = text.split("\n") if options.text_files == "lines" else [text]
+    pictured = [sample for sample in samples.values() if sample["media"]]
+    if not any(sample.keys() & {"txt", "json"} for sample in pictured):
+        raise NoCaptionsError(f"{path} holds no picture or clip with a .txt or .json of the same name. Unpack it.")
+    for sample in pictured:
+        sample["media"].sort(key=lambda view: view.name)
+    return read_samples(pictured, str(path), WebDataset.name, options, path.parent)
+
+
+def _members(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Plain files only: links and devices are passed over."""
+    allowed = MAX_GROWTH * path.stat().st_size + _SLACK_BYTES
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                allowed -= member.size + tarfile.BLOCKSIZE
+                if member.size > MAX_MEMBER_BYTES or allowed < 0:
+                    raise ValueError(
+                        f"{path} is over the limit of {MAX_MEMBER_BYTES:,} bytes for a member, or unpacks to over "
+                        f"{MAX_GROWTH} times its size. Unpack it yourself."
+                    )
+                name = readable_name(member.name).removeprefix("./")
+                is_hidden = name.rpartition("/")[2].startswith(".") or name.startswith("__MACOSX")
+                if member.isfile() and not is_hidden and (stream := archive.extractfile(member)):
+                    yield name, stream.read()
+            # tarfile takes a shard that is cut off between two members for a whole one.
+            archive.fileobj.seek(archive.offset)
+            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("it has no end mark")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged or cut off ({error}). Copy or download it again.") from None
