@@ -50,11 +50,12 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
     from dataset_scripts.supertags import add_supertags
+    from trainers.adapters.ensemble import EnsembleAdapter
     from trainers.adapters.rows import require_fitting_inputs, with_captions
     from trainers.adapting import adapter_for
     from trainers.validation import FROM_TRAINING, validate, validation_loader
 
-    adapter = adapter_for(pipe.model)
+    adapter: Any = EnsembleAdapter(pipe.model) if len(args.model) > 1 else adapter_for(pipe.model)
     decoding = adapter.set_decoding(args.decoding())
     unneeded = {} if getattr(pipe.model.config, "object_names", None) else {"instances": ["none"]}
     # `load_captions` would take a lone split for training data.
@@ -62,11 +63,11 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     data = load_captions({own_split: source} if own_split else source, **unneeded | read_options)
     require_fitting_inputs(pipe.model, data)
     training_run = adapter.record().get("run", {})
-    if (twin := model_to_score(args.model, data, args.split, training_run)) != args.model:
-        twin_args = replace(args, model=twin)
+    if (twins := tuple(model_to_score(name, data, args.split, training_run) for name in args.model)) != args.model:
+        twin_args = replace(args, model=twins)
         return _evaluate(load_pipeline(twin_args), source, read_options, twin_args)
     split, rows, train = choose_split(
-        data, source, args.model or "the model", args.split, training_run, bool(args.write_predictions)
+        data, source, " and ".join(args.model) or "the model", args.split, training_run, bool(args.write_predictions)
     )
     rows = keep_inputs(rows, args.max_inputs, SUBSET_SEED)
     usable, skipped = require_usable(type(data)({split: rows}), args.skip_unusable)

@@ -41,6 +41,7 @@ class CaptionerConfig(PreTrainedConfig):
         feature_dropout: Dropout on the backbone's features.
         embedding_dropout: Dropout on word embeddings.
         dropout: Dropout before the output layer.
+        logit_temperature: Divides the word logits wherever they are used. RL sets it.
     """
 
     sub_configs: ClassVar[dict[str, Any]] = {"vision_config": AutoConfig}
@@ -66,6 +67,7 @@ class CaptionerConfig(PreTrainedConfig):
     feature_dropout: float | int = 0.5
     embedding_dropout: float | int = 0.2
     dropout: float | int = 0.5
+    logit_temperature: float | int = 1.0
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -102,7 +104,7 @@ class CaptionerConfig(PreTrainedConfig):
                 raise ValueError(f"{name} is {value}, but it is a probability: use at least 0 and less than 1.")
             if name.endswith("_size") and value < 1:
                 raise ValueError(f"{name} is {value}, but it must be 1 or more.")
-            if name.endswith("_scale") and not value > 0:
+            if name.endswith(("_scale", "_temperature")) and not value > 0:
                 raise ValueError(f"{name} is {value}, but it must be above 0.")
             if name.endswith("_weight") and value < 0:
                 raise ValueError(f"{name} is {value}, but a loss weight must be 0 or more.")

@@ -54,7 +54,7 @@ def decode(
         ended[rows] |= chosen == config.eos_token_id
         if tag_logits is not None:
             tags = torch.zeros_like(words[:, 1:]) if tags is None else tags
-            tags[rows, position] = tag_logits.argmax(-1).where(writing, 0)
+            tags[rows, position] = model.choose_tags(tag_logits, chosen).where(writing, 0)
 
         if worth_pruning(position, device):
             unfinished = (~ended[rows]).nonzero()[:, 0]

@@ -46,13 +46,14 @@ def beam_search(
         log_probs = logits.log_softmax(-1)
         if constraints is not None:
             log_probs = constraints(rows[:, :length, 0], log_probs)
-        if tag_logits is not None:
-            has_tags = True
-            paths[:, :, length, 1] = tag_logits.argmax(-1).view(-1, beams)
 
         scores, parents, words = _continuations(scores, log_probs)
         paths = _pick(paths, parents)
         paths[:, :, length, 0] = words
+        if tag_logits is not None:
+            has_tags = True
+            of_parents = tag_logits.unflatten(0, (-1, beams)).take_along_dim(parents[..., None], dim=1)
+            paths[:, :, length, 1] = model.choose_tags(of_parents, words)
         ends = (words == config.eos_token_id) | (length == max_steps)
 
         ended_scores = (scores / length**length_penalty).where(ends, -torch.inf)[:, :beams]

@@ -54,7 +54,10 @@ def resolve_options(
     saved: GenerationConfig, given: GenerationConfig | None, overrides: dict[str, Any]
 ) -> dict[str, Any]:
     """Merges the model's settings, a caller's config and a caller's arguments, the later over the earlier."""
-    return merged_options([saved.to_diff_dict(), given.to_diff_dict() if given else {}, overrides])
+    own = saved.to_diff_dict()
+    if own.get("num_beams") == 1:  # Left over from the beam search that the model had before.
+        own.pop("consensus_samples", None)
+    return merged_options([own, given.to_diff_dict() if given else {}, overrides])
 
 
 def merged_options(layers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -71,6 +71,9 @@ class StepwiseModel(Protocol):
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None) -> Step:
         """Reads each caption's last word and tag; `tags` is None at the start, and in a model without tags."""
 
+    def choose_tags(self, tag_logits: Tensor, words: Tensor) -> Tensor:
+        """The tag that is fed back with each chosen word."""
+
 
 class Decoded(NamedTuple):
     """Captions without their start token, padded after their end token."""

@@ -1,5 +1,6 @@
 """Loads a model or a pipeline by name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from .architectures import ARCHITECTURES, architecture_of
 from .backbones import optional_file
 from .bundled import load_bundled
 from .configuration_i3d import I3DConfig
+from .ensemble import EnsemblePipeline
 from .modeling_base import Captioner
 from .modeling_i3d import I3DModel
 from .pipeline_captioning import TASK, CaptioningPipeline
@@ -23,6 +25,8 @@ AutoModel.register(I3DConfig, I3DModel, exist_ok=True)
 PIPELINE_REGISTRY.register_pipeline(
     TASK, pipeline_class=CaptioningPipeline, pt_model=AutoModelForImageTextToText, type="multimodal"
 )
+
+Source = str | Path | Captioner | None
 
 
 def is_stock(source: str | Path, **hub_options: Any) -> bool:
@@ -67,7 +71,7 @@ def load_model(source: str | Path, dtype: Any = "auto", **hub_options: Any) -> C
 
 
 def pipeline(
-    model: str | Path | Captioner | None = None,
+    model: Source | Sequence[Source] = None,
     *,
     processor: CaptioningProcessor | None = None,
     dtype: Any = None,
@@ -77,13 +81,24 @@ def pipeline(
 ) -> CaptioningPipeline:
     """A pipeline for a model, a model folder or a Hub id; by default, for the model that comes with the package.
 
-    `options` are `device`, `batch_size` and defaults for each call, such as `num_beams`.
+    A list of models is an ensemble. `options` are `device`, `batch_size` and defaults for each call, such as
+    `num_beams`.
     """
+    sources: Any = model if isinstance(model, list | tuple) else [model]
+    models = [_loaded(source, dtype, revision, token) for source in sources]
+    if len(models) == 1:
+        return CaptioningPipeline(models[0], processor, task=TASK, **options)
+    if processor is not None:
+        raise ValueError("Each model of an ensemble uses its own processor. Leave out `processor`.")
+    return EnsemblePipeline(models, task=TASK, **options)
+
+
+def _loaded(model: Source, dtype: Any, revision: str | None, token: str | bool | None) -> Captioner:
     if model is None:
         dtype = torch.float32 if dtype in (None, "auto") else dtype
-        model = load_bundled().to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    elif isinstance(model, str | Path):
-        model = load_model(model, dtype or "auto", revision=revision, token=token)
-    elif dtype is not None:
+        return load_bundled().to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    if isinstance(model, str | Path):
+        return load_model(model, dtype or "auto", revision=revision, token=token)
+    if dtype is not None:
         raise ValueError("dtype applies when a model is loaded. For a model in memory, call model.to(dtype).")
-    return CaptioningPipeline(model, processor, task=TASK, **options)
+    return model

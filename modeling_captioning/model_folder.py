@@ -2,30 +2,36 @@
 
 import hashlib
 import json
+import logging
 import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from .backbones import optional_file, quiet_loading
 from .decoding_cider import NgramFrequencies
+from .decoding_options import set_decoding
 from .hub_upload import upload_saved
 from .pipeline_captioning import TASK, CaptioningPipeline
 from .portable_code import code_reference, our_base, save_code
 from .processing_captioning import CaptioningProcessor
 
+logger = logging.getLogger(__name__)
+
 CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
 _NGRAMS_NAME = "ngram_frequencies.safetensors"
-BRIDGE_NAME = "text_bridge.safetensors"
+BRIDGE_NAME, TAGS_NAME = "text_bridge.safetensors", "tag_dictionary.safetensors"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 class FolderModel(PreTrainedModel):
     """Carries the files that belong with its weights, from where it was made or loaded to where it is saved."""
+
+    generation_config: GenerationConfig
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -116,7 +122,7 @@ class FolderModel(PreTrainedModel):
         return (model, report) if output_loading_info else model
 
     def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
-        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, BRIDGE_NAME, CARD_NAME, RECORD_NAME)
+        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, BRIDGE_NAME, TAGS_NAME, CARD_NAME, RECORD_NAME)
         paths = {name: optional_file(source, name, **hub_options) for name in names}
         self.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
 
@@ -139,9 +145,23 @@ class FolderModel(PreTrainedModel):
         self._name_code_in_config()
         repo_id = kwargs.pop("repo_id", folder.name)
         hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}
-        super().save_pretrained(folder, **kwargs)
+        own = self.generation_config
+        try:
+            self._make_decoding_savable()
+            super().save_pretrained(folder, **kwargs)
+        finally:
+            self.generation_config = own
         if push_to_hub:
             self.push_to_hub(repo_id, **hub_options)
+
+    def _make_decoding_savable(self) -> None:
+        """No decoding setting may cost a trained model its weights."""
+        try:
+            set_decoding(self, {})
+        except ValueError as error:
+            logger.warning("The model is saved with greedy decoding, since its own cannot run: %s", error)
+            self.generation_config = GenerationConfig()
+            set_decoding(self, {})
 
     def _name_code_in_config(self) -> None:
         # An architecture of the user's is not among the saved code. It loads where it is registered.

@@ -171,9 +171,19 @@ class Captioner(FolderModel, GenerationMixin):
         logits = linear(self.output_dropout(readout["hidden"]), self.word_head.weight, state.context["word_bias"])
         return at_least_float32(logits), None
 
+    def logits(self, state: DecoderState, readout: Tensors) -> tuple[Tensor, Tensor | None]:
+        """`read_out` at the model's temperature: the one distribution of losses, samples, search and scores."""
+        word_logits, tag_logits = self.read_out(state, readout)
+        temperature = self.config.logit_temperature
+        return (word_logits if temperature == 1 else word_logits / temperature), tag_logits
+
+    def choose_tags(self, tag_logits: Tensor, words: Tensor) -> Tensor:
+        """The tag that is fed back with each chosen word."""
+        return tag_logits.argmax(-1)
+
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
         readout, state = self.advance(state, self.feed(words, tags))
-        return Step(*self.read_out(state, readout), state)
+        return Step(*self.logits(state, readout), state)
 
     def first_state(self, context: Tensors, memory: Tensors) -> DecoderState:
         """`context` and `memory` have a row per input: see `DecoderState`."""
@@ -257,7 +267,7 @@ class Captioner(FolderModel, GenerationMixin):
             if labels is not None:
                 results |= self.supervise(state, readouts[0], labels, tag_labels, object_counts, label_smoothing)
             if rollout is not None:
-                present, (logits, _) = is_present(self, rollout), self.read_out(state, readouts[-1])
+                present, (logits, _) = is_present(self, rollout), self.logits(state, readouts[-1])
                 chosen, results["entropy"] = target_log_probs(logits, rollout[present], 0.0, self._allowed_tokens())
                 results["log_probs"] = chosen.new_zeros(rollout.shape).masked_scatter(present, chosen).sum(-1)
         return CaptionerOutput(**results)
@@ -272,7 +282,7 @@ class Captioner(FolderModel, GenerationMixin):
         smoothing: float,
     ) -> Tensors:
         present = is_present(self, labels)
-        loss = self._word_loss(self.read_out(state, readout)[0], labels[present], smoothing) / present[..., 0].sum()
+        loss = self._word_loss(self.logits(state, readout)[0], labels[present], smoothing) / present[..., 0].sum()
         return {"loss": loss, "word_loss": loss}
 
     def _word_loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -332,9 +342,13 @@ class Captioner(FolderModel, GenerationMixin):
             raise ValueError("This model takes no prompt: input_ids may hold only the start token.")
         options = resolve_options(self.generation_config, generation_config, options)
         with self.without_dropout():
-            found = run_decoder(self, self.start_from(pixel_values, image_sizes, features, feature_mask), options)
-        sequences = functional.pad(found.words.flatten(0, 1), (1, 0), value=self.config.bos_token_id)
-        if not options["return_dict_in_generate"]:
-            return sequences
-        tags = None if found.tags is None else found.tags.flatten(0, 1)
-        return GeneratedCaptions(sequences, found.scores.flatten(), tags)
+            return generate_from(self, self.start_from(pixel_values, image_sizes, features, feature_mask), options)
+
+
+def generate_from(model: Any, state: Any, options: dict[str, Any]) -> Tensor | GeneratedCaptions:
+    found = run_decoder(model, state, options)
+    sequences = functional.pad(found.words.flatten(0, 1), (1, 0), value=model.config.bos_token_id)
+    if not options["return_dict_in_generate"]:
+        return sequences
+    tags = None if found.tags is None else found.tags.flatten(0, 1)
+    return GeneratedCaptions(sequences, found.scores.flatten(), tags)

@@ -12,11 +12,13 @@ from transformers import GenerationMixin
 
 from .configuration_captioning import CaptionerConfig
 from .decoding_state import DecoderState, Tensors
+from .decoding_tags import word_given_tag
 from .layers_attention import attention_scores
 from .layers_linear import Linear
 from .layers_objects import ObjectClassifier, ObjectGate, words_naming
 from .layers_recurrent import LSTMCell, at_least_float32
 from .losses import object_margin_loss
+from .model_folder import TAGS_NAME
 from .modeling_base import Captioner, masked_mean
 from .processing_captioning import IGNORED, CaptioningProcessor
 from .teacher_forcing import is_present, read_captions
@@ -61,6 +63,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     """
 
     config: MlaicConfig
+    word_given_tag: Tensor | None
     config_class = MlaicConfig
     card_title = "MLAIC captioner"
     card_summary = (
@@ -89,6 +92,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             # The last row stands for no tag: at the start, and where a parse is masked.
             self.tag_embedding = nn.Embedding(len(config.tag_names) + 1, tag_size)
             self.tag_head = nn.Linear(h2_size, len(config.tag_names))
+        self.register_buffer("word_given_tag", None, persistent=False)
         if config.object_names:
             self.object_classifier = ObjectClassifier(config.feature_size, len(config.object_names))
         if config.object_names and config.object_words:
@@ -152,6 +156,12 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             word_logits = self.object_gate.add_mass(word_logits, readout["object_mass"])  # Eq. 10
         return word_logits, tag_logits
 
+    def choose_tags(self, tag_logits: Tensor, words: Tensor) -> Tensor:
+        """The likeliest tag given the word, by Bayes' rule. Training never feeds a word with a tag it cannot have."""
+        if self.word_given_tag is not None:
+            tag_logits = tag_logits + self.word_given_tag[words]
+        return tag_logits.argmax(-1)
+
     def supervise(
         self,
         state: DecoderState,
@@ -164,7 +174,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         """Eq. 13: the weighted sum of three losses, each a mean over captions."""
         config, present = self.config, is_present(self, labels)  # (inputs, captions, steps)
         captions = present[..., 0].sum(1)  # (inputs,)
-        word_logits, tag_logits = self.read_out(state, readout)
+        word_logits, tag_logits = self.logits(state, readout)
         results = {"word_loss": self._word_loss(word_logits, labels[present], smoothing) / captions.sum()}  # Eq. 12
         loss = config.word_weight * results["word_loss"]
         if tag_logits is not None:
@@ -196,6 +206,16 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         if names := settings.pop("object_names", None):
             settings |= {"object_names": list(names), "object_words": words_naming(names, processor)}
         return super()._untrained(processor, settings)
+
+    def attach_tag_dictionary(self, content: bytes) -> None:
+        self._extra_files[TAGS_NAME] = content
+        table = word_given_tag(content, self.config.vocab_size, len(self.config.tag_names or ()))
+        self.word_given_tag = table.to(self.device)
+
+    def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
+        super().read_extra_files(source, **hub_options)
+        if TAGS_NAME in self._extra_files:
+            self.attach_tag_dictionary(self._extra_files[TAGS_NAME])
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)

@@ -67,13 +67,13 @@ class CaptioningPipeline(Pipeline):
             return list(self._stream(inputs, batch_size, readers, options))
         if _is_stream(inputs):
             return self._stream(inputs, batch_size, readers, options)
-        return self.forward(self.processor.stack([self.preprocess(inputs)]), **options)[0]
+        return self.forward(self._stack([self.preprocess(inputs)]), **options)[0]
 
     def _stream(self, inputs: Any, batch_size: int, readers: int, options: dict[str, Any]) -> Iterator[Captions]:
         sources = iter(inputs) if isinstance(inputs, Iterable) else (inputs[index] for index in range(len(inputs)))
         with ThreadPoolExecutor(readers) as pool:
             while batch := list(itertools.islice(sources, batch_size)):
-                yield from self.forward(self.processor.stack(list(pool.map(self.preprocess, batch))), **options)
+                yield from self.forward(self._stack(list(pool.map(self.preprocess, batch))), **options)
 
     def preprocess(self, source: Any) -> Any:
         if isinstance(source, Mapping) and not {"path", "bytes"} & source.keys():
@@ -82,7 +82,13 @@ class CaptioningPipeline(Pipeline):
             if column is None:
                 raise ValueError(f"A row needs one of the columns {columns}, but it has {list(source)}.")
             source = source[column]
+        return self._read(source)
+
+    def _read(self, source: Any) -> Any:
         return self.processor.read(source)
+
+    def _stack(self, read: list[Any]) -> Any:
+        return self.processor.stack(read)
 
     def _forward(self, batch: dict[str, torch.Tensor], **options: Any) -> list[Captions]:
         scores, tags, objects, attention = (options.pop(name, False) for name in _EXTRAS)

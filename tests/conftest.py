@@ -176,20 +176,19 @@ def enumerate_captions():
     """Every caption of up to `steps` tokens for one input, with its log-probability and tags, by walking the tree."""
     import torch
 
-    def walk(model, state, steps, words=(), tags=(), log_prob=0.0):
+    def walk(model, state, steps, temperature, words=(), tags=(), log_prob=0.0):
         config = model.config
         if len(words) == steps or config.eos_token_id in words:
             return [(words, tags, log_prob)]
         last_word = torch.tensor([words[-1] if words else config.bos_token_id])
         logits, tag_logits, state = model.step(state, last_word, torch.tensor(tags[-1:]) if tags else None)
-        log_probs = logits.log_softmax(-1)[0]
-        tags += () if tag_logits is None else (int(tag_logits.argmax()),)
-        written = [token for token in range(config.vocab_size) if token not in config.banned_token_ids]
-        return [
-            found for t in written for found in walk(model, state, steps, (*words, t), tags, log_prob + log_probs[t])
-        ]
+        log_probs, found = (logits / temperature).log_softmax(-1)[0], []
+        for word in sorted(set(range(config.vocab_size)) - set(config.banned_token_ids)):
+            tag = () if tag_logits is None else (int(model.choose_tags(tag_logits, torch.tensor([word]))),)
+            found += walk(model, state, steps, temperature, (*words, word), tags + tag, log_prob + log_probs[word])
+        return found
 
-    return lambda model, feature, steps: walk(model, model.start(feature[None]), steps)
+    return lambda model, feature, steps, temperature=1: walk(model, model.start(feature[None]), steps, temperature)
 
 
 @pytest.fixture

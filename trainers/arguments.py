@@ -29,6 +29,7 @@ _RL_DEFAULTS = _XE_DEFAULTS | {
     "learning_rate": (5e-5, 2e-6, 5e-5),
     "weight_decay": (0.0, 0.0, 0.0),
     "num_train_epochs": (4.0, 1.0, 1.0),
+    "temperature": (1.0, 1.0, 1.0),
 }
 LEAVE_ONE_OUT_SAMPLES = 4
 
@@ -128,6 +129,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
     num_samples: int = _setting(
         None, "Sampled captions that are trained on, for each input: 1, or 4 for leave-one-out."
     )
+    temperature: float = _setting(None, "Divides the logits of the policy. Below 1, samples are nearer to greedy.")
     baseline: str | None = _setting(None, "In place of the greedy caption's reward: leave-one-out or none.")
     kl_weight: float = _setting(0.0, "The penalty for each nat by which captions diverge from the starting model's.")
     supervised_weight: float | None = _setting(
@@ -144,6 +146,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
         self._require("kl_weight", self.kl_weight >= 0, "0 or more")
         self._require("supervised_weight", 0 <= (self.supervised_weight or 0) <= 1, "from 0 to 1")
         super().__post_init__()
+        self._require("temperature", self.temperature > 0, "above 0")
 
 
 @dataclass

@@ -210,7 +210,7 @@ class CaptionTrainer(ResumableTrainer):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         output = super().train(resume_from_checkpoint, **kwargs)
-        self._best.restore(self.model)
+        self._restore_best()
         self.model.eval()
         if self._best.weights and self.is_world_process_zero():
             step, value = self._best.summary["step"], self._best.summary["metrics"]["cider_d"]
@@ -224,6 +224,9 @@ class CaptionTrainer(ResumableTrainer):
         if self.args.push_to_hub:
             self.save_model()
         return output
+
+    def _restore_best(self) -> None:
+        self._best.restore(self.model)
 
     def _own_settings(self) -> dict[str, Any]:
         return {}

@@ -43,6 +43,7 @@ class SCSTTrainer(CaptionTrainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.reward_function = reward
+        self._starting_temperature = self.adapter.temperature
         self.baseline = baseline or self._own_baseline()
         chosen = self.args.supervised_weight
         self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
@@ -66,6 +67,11 @@ class SCSTTrainer(CaptionTrainer):
             settings["baseline"] = type(self.baseline).__name__
         return settings
 
+    def _restore_best(self) -> None:
+        super()._restore_best()
+        is_start = self._best.weights and self._best.summary["step"] == 0
+        self.adapter.set_temperature(self._starting_temperature if is_start else self.args.temperature)
+
     def _training_examples(self) -> Examples:
         return Examples(self._training_rows, captions_per_example=None, with_targets=False)
 
@@ -81,6 +87,8 @@ class SCSTTrainer(CaptionTrainer):
     def _batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Algorithm 1, lines 6 to 9: decode without gradients, score once, and replay the samples."""
         rows, trained = batch["rows"], self.args.num_samples
+        # Not before the first step: the validation at the start is of the model as it came.
+        self.adapter.set_temperature(self.args.temperature)
         with self.accelerator.autocast():
             rollouts = self.adapter.roll_out(
                 batch["inputs"], trained + self.baseline.further_samples, self.baseline.greedy

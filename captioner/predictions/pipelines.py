@@ -1,6 +1,6 @@
 """The options that name a model and say how it decodes, and the pipeline that they give."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +32,12 @@ class DecodingOptions:
 
 @dataclass(kw_only=True)
 class ModelOptions(DecodingOptions):
-    model: str | None = _model(None, "a model folder or a Hub id (default: the bundled model)", "MODEL")
+    model: tuple[str, ...] = _model(
+        (),
+        "a model folder or a Hub id (default: the bundled model); several form an ensemble",
+        "MODEL",
+        action="append",
+    )
     prompt: str | None = _model(None, "for a model of transformers (default: the one that it was trained with)", "TEXT")
     image_processor: dict[str, Any] | None = _model(None, "for a model of transformers: settings to change", "YAML")
     revision: str | None = _model(None, "the branch, tag or commit of a Hub id", "NAME")
@@ -52,17 +57,18 @@ def load_pipeline(args: ModelOptions) -> Any:
             torch.empty(0, device=args.device)
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ValueError(f"Cannot use --device {args.device}: {str(error).splitlines()[0]}. Try cpu.") from error
-    if args.model == "bundled" and not Path(args.model).exists():
-        args = replace(args, model=None)
+    models = [None if name == "bundled" and not Path(name).exists() else name for name in args.model] or [None]
     loaded: Any
-    if args.model and is_stock(args.model, revision=args.revision):
+    if name := next((name for name in models if name and is_stock(name, revision=args.revision)), None):
         from captioner.predictions.stock_pipeline import StockPipeline
 
+        if len(models) > 1:
+            raise ValueError(f"{name} is a model of transformers, and an ensemble takes only this package's own.")
         stock = {name: getattr(args, name) for name in ("prompt", "image_processor", "revision")}
-        loaded = StockPipeline(args.model, args.device, dtype=args.dtype or "auto", **stock)
+        loaded = StockPipeline(name, args.device, dtype=args.dtype or "auto", **stock)
     elif args.prompt is not None or args.image_processor:
         raise ValueError("This package's own models take no prompt and no --image-processor. Leave it out.")
     else:
-        loaded = pipeline(args.model, revision=args.revision, device=args.device, dtype=args.dtype)
+        loaded = pipeline(models, revision=args.revision, device=args.device, dtype=args.dtype)
     torch.manual_seed(args.seed)
     return loaded

@@ -17,12 +17,12 @@ from trainers.validation import FEW_INPUTS
 logger = logging.getLogger(__name__)
 
 
-def model_to_score(model: str | None, data: Any, asked: str | None, run: dict[str, Any]) -> str | None:
+def model_to_score(model: str, data: Any, asked: str | None, run: dict[str, Any]) -> str:
     """After cross-validation the model has learnt from every input, and only its `xe/` has some held out."""
     has_own_split = any(name in data for name in ("test", "validation"))
     if not run.get("cross_validated") or has_own_split or split_named(asked or "validation") != "validation":
         return model
-    twin = Path(str(model), "xe")
+    twin = Path(model, "xe")
     if not holds_model(twin):
         raise ValueError(
             f"{model} was trained on all of its data, and the xe/ folder that held some out is not beside it. Give "

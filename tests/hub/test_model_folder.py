@@ -115,3 +115,15 @@ def test_a_released_checkpoint_resumes(shapes, tmp_path):
     trainer = GPCTrainer(RELEASED / "v1-lstm", args, train_dataset=shapes["train"], eval_dataset=shapes["validation"])
     assert trainer.train(resume_from_checkpoint=True).global_step == 4
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {4}
+
+
+@pytest.mark.parametrize(
+    "changes", [{"num_beams": 1}, {"num_beams": 1, "consensus_samples": 8}, {"top_k": 5}, {"penalty_alpha": 0.5}]
+)
+def test_no_decoding_setting_costs_the_weights(make_model, tmp_path, changes):
+    model = make_model("lstm", ["a dog"])
+    vars(model.generation_config).update(changes)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert loaded.word_head.weight.equal(model.word_head.weight)
+    assert loaded.generate(features=torch.zeros(1, model.config.feature_size)).shape[0] == 1

@@ -44,9 +44,10 @@ def replayed(captioner, inputs, tokens):
 
 
 @every_family
-@pytest.mark.parametrize("prompt", [None, "a red"])
-def test_replay_gives_the_log_probability_seen_in_sampling(stock_folder, family, pictures, prompt):
+@pytest.mark.parametrize(("prompt", "temperature"), [(None, 1.0), ("a red", 0.5)])
+def test_replay_gives_the_log_probability_seen_in_sampling(stock_folder, family, pictures, prompt, temperature):
     captioner = with_hostile_settings(StockCaptioner(stock_folder(family), prompt=prompt))
+    captioner.set_temperature(temperature)
     inputs = captioner.prompter.inputs(pictures)
     torch.manual_seed(0)
     tokens, seen = captioner.policy.draw(inputs, steps=12, samples=5, greedy=True)
@@ -64,7 +65,7 @@ def test_samples_follow_the_replayed_distribution_whatever_the_generation_config
     drawn = captioner.roll_out(inputs, count, greedy=True).tokens["rollout"][0, :, 0]
     with torch.no_grad():
         logits = captioner.policy.logits(captioner.model, inputs, drawn[None, :1])
-    expected = captioner.policy.allowed_only(logits)[0, 0].softmax(-1)
+    expected = captioner.policy.as_sampled(logits)[0, 0].softmax(-1)
     seen = torch.bincount(drawn[:-1], minlength=len(expected))
     possible = expected > 0
     chi_square, freedom = ((seen - count * expected) ** 2 / (count * expected))[possible].sum(), possible.sum() - 1
@@ -208,3 +209,11 @@ def test_defaults_suit_the_model_and_give_way_to_the_users(stock_folder, tiny_mo
     folder = stock_folder("git")
     assert rate(folder) < rate(StockCaptioner(folder, lora_rank=2)) < rate(tiny_model_folder) == 2e-3
     assert rate(folder, learning_rate=2e-3) == 2e-3
+
+
+@pytest.mark.parametrize("changes", [{"num_beams": 1, "length_penalty": 0.7}, {"num_return_sequences": 3}])
+def test_no_decoding_setting_costs_the_weights(stock_folder, tmp_path, changes):
+    captioner = StockCaptioner(stock_folder("git"))
+    vars(captioner.model.generation_config).update(changes)
+    captioner.save(tmp_path)
+    assert (tmp_path / "model.safetensors").is_file()

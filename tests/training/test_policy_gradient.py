@@ -7,6 +7,7 @@ import torch
 
 from caption_metrics import score
 from dataset_scripts.selection import with_column
+from modeling_captioning import pipeline
 from trainers import Baseline, GPCTrainingArguments
 from trainers.adapters.base import Rollouts
 from trainers.baselines import Rewards
@@ -36,7 +37,7 @@ def tiny_problem(make_model, make_trainer, kind, shapes, enumerate_captions):
         )
         batch = trainer._training_examples()[0]
         with model.without_dropout():
-            captions = enumerate_captions(model, batch["inputs"]["features"][0], 2)
+            captions = enumerate_captions(model, batch["inputs"]["features"][0], 2, trainer.args.temperature)
         texts = [trainer.adapter.processor.decode(list(words)) for words, _, _ in captions]
         expected_reward = sum(p.exp() * r for (*_, p), r in zip(captions, table_reward(texts, [], {}), strict=True))
         return trainer, batch, list(zip(texts, captions, strict=True)), flat_gradient(model, expected_reward)
@@ -44,9 +45,10 @@ def tiny_problem(make_model, make_trainer, kind, shapes, enumerate_captions):
     return make
 
 
+@pytest.mark.parametrize("temperature", [1.0, 0.4])
 @pytest.mark.parametrize(("objective", "arguments"), [("scst", {}), ("gpc", {"m_l": 2, "m_m": 1, "m_h": 1})])
-def test_the_expected_update_is_the_gradient_of_the_expected_reward(tiny_problem, objective, arguments):
-    trainer, batch, captions, exact = tiny_problem(objective, **arguments)
+def test_the_expected_update_is_the_gradient_of_the_expected_reward(tiny_problem, objective, arguments, temperature):
+    trainer, batch, captions, exact = tiny_problem(objective, temperature=temperature, **arguments)
     assert len(captions) == 7
     samples, expected = 1 + arguments.get("m_m", 0), 0
     # Every outcome of sampling, weighted by its chance. Any fixed caption can stand for the greedy one.
@@ -64,9 +66,9 @@ def test_the_expected_update_is_the_gradient_of_the_expected_reward(tiny_problem
     torch.testing.assert_close(expected, exact, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("objective", ["scst", "gpc"])
-def test_real_samples_average_to_that_gradient(tiny_problem, objective):
-    trainer, _, _, exact = tiny_problem(objective)
+@pytest.mark.parametrize(("objective", "temperature"), [("scst", 1.0), ("gpc", 0.4)])
+def test_real_samples_average_to_that_gradient(tiny_problem, objective, temperature):
+    trainer, _, _, exact = tiny_problem(objective, temperature=temperature)
     torch.manual_seed(0)
     batch = trainer._training_examples().__getitems__([0] * 8000)
     estimate = flat_gradient(trainer.model, -trainer.compute_loss(trainer.model, batch))
@@ -199,3 +201,20 @@ def test_a_baseline_needs_something_to_compare_with():
 def test_impossible_settings_are_refused_at_construction(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         GPCTrainingArguments(**arguments)
+
+
+@pytest.mark.parametrize(("keep_best_model", "saved"), [(False, 0.4), (True, 1.0)])
+def test_the_saved_model_scores_at_the_temperature_of_the_weights_that_were_kept(
+    make_trainer, tiny_model_folder, shapes, tmp_path, keep_best_model, saved
+):
+    """A huge rate wrecks the model, so the best one is the start."""
+    settings = {"temperature": 0.4, "learning_rate": 3.0, "max_steps": 2, "keep_best_model": keep_best_model}
+    trainer = make_trainer("scst", tiny_model_folder, shapes["train"], shapes["validation"], **settings)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    pipe = pipeline(tmp_path)
+    assert pipe.model.config.logit_temperature == saved
+    inputs = pipe.processor(shapes["test"]["file"][:])
+    written = pipe.model.generate(**inputs, num_beams=1, min_new_tokens=0, return_dict_in_generate=True)
+    replayed = trainer.model(**inputs, rollout=written.sequences[:, None, 1:]).log_probs[:, 0]
+    torch.testing.assert_close(written.sequences_scores, replayed, atol=1e-3, rtol=1e-3)

@@ -65,6 +65,14 @@ class Adapter(ABC):
     def roll_out(self, inputs: Tensors, samples: int, greedy: bool) -> Rollouts:
         """Samples from exactly the distribution that `forward` differentiates, and then the greedy caption."""
 
+    @property
+    @abstractmethod
+    def temperature(self) -> float:
+        """Divides the logits in `roll_out` and in their replay."""
+
+    @abstractmethod
+    def set_temperature(self, temperature: float) -> None: ...
+
     @abstractmethod
     def caption(self, inputs: Tensors) -> list[str]:
         """Decodes as the saved model will."""

@@ -15,6 +15,7 @@ from transformers.utils import ModelOutput
 from model_cards.record import attach_record, record_of
 from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.decoding_options import describe_decoding, resolve_options, set_decoding
+from modeling_captioning.decoding_tags import count_tags
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 from trainers.adapters.base import Adapter, Rollouts, Tensors
@@ -48,8 +49,11 @@ class CaptionerAdapter(Adapter):
             logger.warning(
                 "The data has no %s, so that task is not trained. dataset_scripts.%s adds them.", column, remedy
             )
+        resolve_options(self.model.generation_config, None, {})  # Refuses what cannot decode, before any step.
         if not self.model.standardizer.is_fitted:
             self._fit_standardizer(rows)
+        if rows.tags is not None and self.model.word_given_tag is None:
+            self.model.attach_tag_dictionary(count_tags(rows.tagged_tokens()))
         if self.model.ngram_frequencies() is None:
             end, some = self.model.config.eos_token_id, rows.labels[:: math.ceil(len(rows) / _NGRAM_INPUTS)]
             words = [[[token for token in caption if token != end] for caption in own] for own in some]
@@ -94,6 +98,13 @@ class CaptionerAdapter(Adapter):
             ended=(on_host == self.model.config.eos_token_id).any(-1).tolist(),
             tokens={"rollout": words} if tags is None else {"rollout": words, "rollout_tags": tags},
         )
+
+    @property
+    def temperature(self) -> float:
+        return self.model.config.logit_temperature
+
+    def set_temperature(self, temperature: float) -> None:
+        self.model.config.logit_temperature = temperature
 
     def for_validation(self, inputs: Tensors, targets: Tensors | None) -> tuple[Tensors, Tensors | None]:
         return inputs if "features" in inputs else {"features": self.model.encode(**inputs)}, targets

@@ -1,7 +1,8 @@
 """A data set as this package's own models read it: features or pixels, word labels, tags and objects."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from accelerate import PartialState
@@ -71,6 +72,10 @@ class CaptionerRows(Rows):
             ids = [[index_of.get(tag, IGNORED) for tag in sequence] + [IGNORED] for sequence in by_token]
             rows.append([sequence[: len(words)] for sequence, words in zip(ids, labels, strict=True)])
         return rows
+
+    def tagged_tokens(self) -> Iterator[tuple[int, int]]:
+        for labels, tags in zip(chain(*self.labels), chain(*self.tags or []), strict=True):
+            yield from (pair for pair in zip(labels, tags, strict=True) if pair[1] != IGNORED)
 
     def _object_counts(self, names: list[str] | None) -> Tensor | None:
         if not names or "objects" not in self.dataset.column_names:

@@ -14,6 +14,7 @@ lr_scheduler_type: constant
 warmup_steps: 0
 weight_decay: 0.0
 label_smoothing_factor: 0.0
+temperature: 1.0
 m_l: 2
 m_m: 2
 m_h: 1

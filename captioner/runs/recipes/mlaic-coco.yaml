@@ -13,6 +13,7 @@ lr_scheduler_type: constant
 warmup_steps: 0
 weight_decay: 0.0
 label_smoothing_factor: 0.0
+temperature: 1.0
 xe_epochs: 20
 rl_epochs: 20
 min_count: 5

@@ -188,7 +188,7 @@ class StockCaptioner(Adapter):
             present = tokens != IGNORED
             with self._running():
                 logits = self.policy.logits(wrapped, inputs, tokens)[present]
-            logits = self.policy.allowed_only(logits) if as_sampled else logits
+            logits = self.policy.as_sampled(logits) if as_sampled else logits
             chosen, entropy = target_log_probs(logits, tokens[present], smoothing, torch.ones_like(logits[0]))
             sums.append(chosen.new_zeros(tokens.shape).masked_scatter(present, chosen).sum(1))
             entropies.append(entropy)
@@ -204,6 +204,13 @@ class StockCaptioner(Adapter):
             ended=self.policy.is_end(tokens).any(-1).tolist(),
             tokens={"rollout": tokens},
         )
+
+    @property
+    def temperature(self) -> float:
+        return self.policy.temperature
+
+    def set_temperature(self, temperature: float) -> None:
+        self.policy.temperature = temperature
 
     def _texts(self, tokens: Tensor) -> list[str]:
         is_over = (self.policy.is_end(tokens) | (tokens == IGNORED)).cumsum(1) > 0
@@ -261,6 +268,7 @@ class StockCaptioner(Adapter):
 
     def save(self, folder: Path | str) -> None:
         self._dropout.as_configured()
+        self.model.generation_config = decoding.savable(self.model.generation_config)
         write_folder(Path(folder), self.model, self.processor, self._description, self._peft, self.merge_lora)
 
     def push(self, repo_id: str, **options: Any) -> Any:

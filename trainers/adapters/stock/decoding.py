@@ -1,6 +1,7 @@
 """The generation config that a fine-tuned model of transformers is validated and saved with."""
 
 import copy
+import logging
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from modeling_captioning.decoding_options import describe_decoding, merged_options
+
+logger = logging.getLogger(__name__)
 
 # Others sample, or force tokens that the training captions do not hold.
 _INHERITED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "repetition_penalty")
@@ -35,6 +38,18 @@ def changed(config: GenerationConfig, changes: dict[str, Any]) -> GenerationConf
         setattr(config, name, None)
     config._from_model_config = False
     config.validate()
+    return config
+
+
+def savable(config: GenerationConfig) -> GenerationConfig:
+    """No decoding setting may cost a trained model its weights."""
+    try:
+        config = changed(config, {})
+        config.validate(strict=True)
+    except ValueError as error:
+        logger.warning("The model is saved with greedy decoding, since transformers refuses its own: %s", error)
+        kept = {name: value for name, value in vars(config).items() if name.endswith(("_token_id", "max_new_tokens"))}
+        config = GenerationConfig(**kept)
     return config
 
 

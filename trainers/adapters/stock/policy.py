@@ -25,7 +25,7 @@ class Policy:
     """
 
     def __init__(self, model: PreTrainedModel, prompter: Prompter) -> None:
-        self.model, self.prompter = model, prompter
+        self.model, self.prompter, self.temperature = model, prompter, 1.0
         self._accepted = inspect.signature(type(model).forward).parameters
         placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         special = {*special_tokens(prompter.tokenizer), *(token for token in placeholders if token is not None)}
@@ -33,10 +33,10 @@ class Policy:
         pad = prompter.tokenizer.pad_token_id
         self.pad_token = prompter.end_tokens[0] if pad is None else pad
 
-    def allowed_only(self, logits: Tensor) -> Tensor:
+    def as_sampled(self, logits: Tensor) -> Tensor:
         tokens = torch.arange(logits.shape[-1], device=logits.device)
         is_text = (tokens < len(self.prompter.tokenizer)) & ~torch.isin(tokens, tokens.new_tensor(self._banned))
-        return logits.masked_fill(~(is_text | self.is_end(tokens)), _NEVER)
+        return (logits / self.temperature).masked_fill(~(is_text | self.is_end(tokens)), _NEVER)
 
     def is_end(self, tokens: Tensor) -> Tensor:
         return torch.isin(tokens, tokens.new_tensor(self.prompter.end_tokens))
@@ -90,7 +90,7 @@ class _Chooser(LogitsProcessor):
         self.log_probs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        log_probs = self.policy.allowed_only(scores.float()).log_softmax(-1)
+        log_probs = self.policy.as_sampled(scores.float()).log_softmax(-1)
         is_sampled = torch.arange(len(scores), device=scores.device) % self.width < self.samples
         drawn = draw_tokens(log_probs.exp(), torch.rand(len(scores), 2, device=scores.device))
         chosen = drawn.where(is_sampled, log_probs.argmax(-1))[:, None]

@@ -36,7 +36,7 @@ def require_faithful_replay(policy: Policy, on_model: Callable[[Tensors], Tensor
     inputs = on_model(policy.prompter.inputs(pictures))
     with torch.random.fork_rng([]):
         tokens, seen = (part[:, 0] for part in policy.draw(inputs, _STEPS, samples=0, greedy=True))
-    log_probs = policy.allowed_only(policy.logits(model, inputs, tokens)).log_softmax(-1)
+    log_probs = policy.as_sampled(policy.logits(model, inputs, tokens)).log_softmax(-1)
     replayed = log_probs.gather(2, tokens.clamp(min=0)[..., None])[..., 0].masked_fill(tokens == IGNORED, 0)
     # accelerate wraps `forward` for mixed precision.
     is_exact = model.dtype.itemsize >= 4 and "forward" not in vars(model)

@@ -1,0 +1,50 @@
+"""An ensemble as validation sees it. It captions, and cannot be trained."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from modeling_captioning.decoding_options import describe_decoding, set_decoding
+from modeling_captioning.ensemble import Ensemble
+from trainers.adapters.captioner import CaptionerAdapter
+
+
+class EnsembleAdapter:
+    """Each member reads its features from its own cache."""
+
+    has_extra_tasks = False
+
+    def __init__(self, model: Ensemble) -> None:
+        self.model = model
+        self.members = [CaptionerAdapter(member) for member in model.members]
+
+    def encode(self, dataset: Dataset) -> "EnsembleRows":
+        return EnsembleRows([member.encode(dataset) for member in self.members])
+
+    def for_validation(self, inputs: Any, targets: None) -> tuple[Any, None]:
+        return inputs, targets
+
+    def caption(self, inputs: Any) -> list[str]:
+        words = self.model.generate(inputs, num_return_sequences=1, return_dict_in_generate=False)
+        return self.members[0].processor.texts(words)
+
+    def set_decoding(self, changes: dict[str, Any]) -> str:
+        return f"an ensemble of {len(self.members)}, {describe_decoding(set_decoding(self.model, changes))}"
+
+    def record(self) -> dict[str, Any]:
+        """The first member's run, in which an input counts as held out only if no member learnt from it."""
+        runs = [member.record().get("run", {}) for member in self.members]
+        unseen = set.intersection(*(set(run.get("held_out", [])) for run in runs))
+        return {"run": runs[0] and runs[0] | {"held_out": sorted(unseen)}}
+
+
+class EnsembleRows:
+    def __init__(self, members: list[Any]) -> None:
+        self.members, self.captions = members, members[0].captions
+
+    def __len__(self) -> int:
+        return len(self.captions)
+
+    def inputs(self, rows: Sequence[int]) -> list[Any]:
+        return [member.inputs(rows) for member in self.members]
