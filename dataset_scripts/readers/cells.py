@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from dataset_scripts.tables.names import split_named
@@ -109,7 +110,8 @@ def _written_objects(text: str) -> list[dict] | None:
     """`{"text": ["a", "b"]}`, as Label Studio writes it, or a list of such. Other JSON may be meant as the caption."""
     if not re.match(r"""\[?\s*\{\s*["']""", text):
         return None
-    for parse in (json.loads, ast.literal_eval):
+    text = text.replace("\xa0", " ")  # After an editor has been at it.
+    for parse in (partial(json.loads, strict=False), ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             objects = value if isinstance(value := parse(text), list) else [value]

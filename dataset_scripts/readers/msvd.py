@@ -10,12 +10,12 @@ from dataset_scripts.readers.format import AnnotationFile, Format
 from dataset_scripts.readers.items import Part
 from dataset_scripts.readers.rows import read_rows
 from dataset_scripts.readers.token_files import TokenFile
-from dataset_scripts.tables.names import some
+from dataset_scripts.tables.names import plain, some
 from dataset_scripts.tables.table import cell_text
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = ("VideoID", "Start", "End", "Language", "Description")
+_COLUMNS = ("videoid", "start", "end", "language", "description")
 
 
 class MsvdCorpus(Format):
@@ -24,35 +24,37 @@ class MsvdCorpus(Format):
     name = "MSVD corpus"
 
     def recognises(self, file: AnnotationFile) -> bool:
-        return all(name in file.start for name in _COLUMNS) and set(_COLUMNS) <= set(file.table.columns)
+        is_likely = all(name in plain(file.start) for name in _COLUMNS)
+        return is_likely and set(_COLUMNS) <= set(map(plain, file.table.columns))
 
     def read(self, file: AnnotationFile) -> Part:
         table, language = file.table, file.options.data_config or "English"
+        named = {plain(column): column for column in table.columns}
         rows = {
-            place: {**row, "clip": _clip_name(row)}
+            place: {**row, "clip": _clip_name([row.get(named[name]) for name in _COLUMNS[:3]])}
             for place, row in zip(table.places, table.rows, strict=True)
-            if cell_text(row.get("Language")).casefold() == language.casefold()
+            if cell_text(row.get(named["language"])).casefold() == language.casefold()
         }
-        if not rows:
-            known = some(sorted({cell_text(row.get("Language")) for row in table.rows}), 20)
+        if table.rows and not rows:
+            known = some(sorted({cell_text(row.get(named["language"])) for row in table.rows}), 20)
             raise ValueError(f"{file.path} has no captions in {language}. Give --data-config one of {known}.")
         if others := len(table.rows) - len(rows):
             logger.info("%s: reading %s, and not %d other rows. --data-config chooses.", file.path, language, others)
         table = replace(table, columns=["clip", *table.columns], rows=list(rows.values()), places=list(rows))
-        options = replace(file.options, file_column="clip", caption_column="Description")
+        options = replace(file.options, file_column="clip", caption_column=named["description"])
         return replace(read_rows(table, options, file.path.parent), format=self.name, credit=credits.credit_for("msvd"))
 
 
-def _clip_name(row: dict) -> str:
+def _clip_name(cells: list) -> str:
     """pandas writes the seconds as 33.0 once a row lacks them."""
-    return "_".join(cell_text(row.get(name)).removesuffix(".0") for name in _COLUMNS[:3])
+    return "_".join(cell_text(cell).removesuffix(".0") for cell in cells)
 
 
 class MsvdDescriptions(TokenFile):
     """`AllVideoDescriptions.txt`, which is English."""
 
     name = "MSVD descriptions"
-    line = re.compile(r" *+(?P<name>[\w-]{11}_\d+_\d+)(?: ++(?P<caption>.*))?$", re.ASCII)
+    line = re.compile(r" *+(?P<name>[\w-]{11}_\d+_\d+)(?:[ \xa0]++(?P<caption>.*))?$", re.ASCII)
     form = "a clip's name, a space and a caption"
 
     def recognises(self, file: AnnotationFile) -> bool:

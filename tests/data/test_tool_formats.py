@@ -196,10 +196,11 @@ def test_the_real_msr_vtt_file(real_data):
     assert sum(len(item.captions) for item in items) == len(document["sentences"])
 
 
-def test_msvd(write, captions_of):
+@pytest.mark.parametrize("first_columns", ["VideoID,Start,End", "video id,START,end"])
+def test_msvd(write, captions_of, first_columns):
     corpus = write(
         "video_corpus.csv",
-        "VideoID,Start,End,WorkerID,Source,AnnotationTime,Language,Description\n"
+        f"{first_columns},WorkerID,Source,AnnotationTime,Language,Description\n"
         "mv89psg6zh4,33,46,1,clean,55,English,A bird bathes.\n"
         "mv89psg6zh4,33,46,2,clean,37,German,Ein Vogel badet.\n"
         "-4wsuPCjDBc,5,15,1,clean,20,English,A squirrel eats.\n",
