@@ -29,6 +29,8 @@ from .vision import NoBackbone, Standardizer, VisionEncoder, probe_backbone
 _NEVER = -1e4
 # An output layer's weights are far smaller than suits an LSTM's input.
 _SHARED_EMBEDDING_SCALE = 10.0
+# With fewer channels than this, such as one for each object, no other channel makes up for one that is dropped.
+_NARROW_FEATURES = 256
 
 
 @dataclass
@@ -111,7 +113,10 @@ class Captioner(FolderModel, GenerationMixin):
         """An untrained captioner with no backbone, for a processor from `CaptioningProcessor.for_features`."""
         if processor.feature_size is None:
             raise ValueError("This processor reads pixels. Make one with CaptioningProcessor.for_features.")
-        return cls._untrained(processor, {"stored_features": True, "feature_size": processor.feature_size} | settings)
+        config: dict[str, Any] = {"stored_features": True, "feature_size": processor.feature_size}
+        if processor.feature_size < _NARROW_FEATURES:
+            config["feature_dropout"] = 0.0
+        return cls._untrained(processor, config | settings)
 
     @classmethod
     def _untrained(cls, processor: CaptioningProcessor, settings: dict[str, Any]) -> Self:

@@ -31,7 +31,7 @@ def choose_start(flags: dict[str, Any], data: DatasetDict, defaults: dict[str, A
         return None
     if has_stored_features(data):
         logger.info("Starting from nothing, since the bundled model reads pictures. --model names another decoder.")
-        return "new"
+        return "features"
     captions = [own[0] for split in ("train", "text") if split in data for own in data[split]["captions"][:] if own]
     known = bundled_words()
     words = [word for caption in captions[:: 1 + len(captions) // _CAPTIONS_READ] for word in split_words(caption)]

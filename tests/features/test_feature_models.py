@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from modeling_captioning import pipeline
+from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration, pipeline
 
 CAPTIONS = ["a red circle above a blue square", "two green triangles", "a zebra"]
 
@@ -93,3 +93,11 @@ def test_mlaic_gives_padding_no_attention(make_model, arrays):
     results = pipeline(make_model("mlaic", CAPTIONS, backbone=None))(arrays, return_attention=True)
     for array, (result,) in zip(arrays, results, strict=True):
         np.testing.assert_allclose(result["attention"][:, : len(array)].sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("channels", "dropout"), [(80, 0), (2048, 0.5)])
+def test_narrow_features_are_not_dropped_unless_that_is_asked_for(channels, dropout):
+    build = LstmCaptionerForConditionalGeneration.for_features
+    processor = CaptioningProcessor.for_features(channels, ["a dog"])
+    assert build(processor).config.feature_dropout == dropout
+    assert build(processor, feature_dropout=0.1).config.feature_dropout == 0.1

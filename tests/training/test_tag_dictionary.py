@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -6,8 +8,10 @@ from modeling_captioning.decoding_tags import count_tags, word_given_tag
 
 
 def test_a_worked_example():
-    table = word_given_tag(count_tags([(0, 0), (0, 0), (1, 0), (1, 1)]), 3, 2)
-    torch.testing.assert_close(table.exp(), torch.tensor([[2 / 3, 0], [1 / 3, 1], [1, 1]]))
+    stored = Path(__file__).with_name("released") / "v1-tag-dictionary.safetensors"
+    for content in (count_tags([(0, 0), (0, 0), (1, 0), (1, 1)]), stored.read_bytes()):
+        table = word_given_tag(content, 3, 2)
+        torch.testing.assert_close(table.exp(), torch.tensor([[2 / 3, 0], [1 / 3, 1], [1, 1]]))
     with pytest.raises(ValueError, match="damaged"):
         word_given_tag(b"junk", 3, 2)
 

@@ -1,4 +1,4 @@
-# For data that the bundled model does not suit.
+# For pictures and clips that the bundled model does not suit.
 objective: xe
 keep_style: true
 backbone: google/siglip2-base-patch16-224
