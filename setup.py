@@ -53,14 +53,18 @@ setup(
         "xxhash>=3.4",
     ],
     extras_require={
+        "4bit": ["bitsandbytes>=0.51", "peft>=0.22"],
         "heic": ["pillow-heif>=1.1"],
         "lora": ["peft>=0.22"],
         "meteor": ["pycocoevalcap==1.2"],
+        "vlm": ["num2words", "torchvision"],
         "dev": [
+            "bitsandbytes",
             "build",
             "hypothesis",
             "mypy",
             "openpyxl",
+            "optuna",
             "peft>=0.22",
             "pillow-heif",
             "pycocoevalcap==1.2",

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,8 @@ from caption_cli.flags import add_data_flags, keywords
 from caption_common.options import take
 from captioner.predictions.files import check_output_file
 from dataset_scripts.readers.items import ReadOptions
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
+    if not (args.write_sentences or args.tag_file):
+        logger.info("Using the CPU, which is quick enough for the tagger.")
     if args.evaluate:
         result, summary = _evaluate(args.evaluate)
     elif args.write_sentences:

@@ -31,7 +31,7 @@ def new_folder(target: Path) -> Iterator[Path]:
     """Yields a folder to fill, which then becomes `target` in one step."""
     with _staging(target.with_name(f".{target.name}.partial"), target) as staging:
         yield staging
-        _flush(staging.iterdir())
+        _finish(staging)
         remove_folder(target)
         staging.rename(target)
 
@@ -44,13 +44,24 @@ def model_files(target: Path) -> Iterator[Path]:
     """
     with _staging(target / ".model.partial", target) as staging:
         yield staging
-        _flush(staging.iterdir())
+        _finish(staging)
         for name in _CONFIG_NAMES:
             (target / name).unlink(missing_ok=True)
         for file in sorted(staging.iterdir(), key=lambda file: file.name in _CONFIG_NAMES):
             if file.is_dir():
                 remove_folder(target / file.name)
             file.replace(target / file.name)
+
+
+def new_link(link: Path, target: str) -> None:
+    """Windows lets only some users make links, and the others get a copy."""
+    try:
+        link.symlink_to(target)
+    except FileExistsError:
+        pass
+    except OSError:
+        with new_file(link, durable=False) as partial:
+            shutil.copyfile(target, partial)
 
 
 def holds_model(folder: Path) -> bool:
@@ -79,6 +90,12 @@ def _staging(staging: Path, target: Path) -> Iterator[Path]:
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _finish(staging: Path) -> None:
+    for file in staging.glob("*.safetensors"):  # That library ignores the umask, which the folder has followed.
+        file.chmod(staging.stat().st_mode & 0o666)
+    _flush(staging.iterdir())
 
 
 def _flush(paths: Iterable[Path]) -> None:

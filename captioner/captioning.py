@@ -2,7 +2,9 @@
 
 import logging
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -133,22 +135,35 @@ def _captioned(
     if args.num_captions and not (args.num_beams or args.do_sample):
         options["num_beams"] = max(args.num_captions, pipe.model.generation_config.num_beams or 1)
     interval = 0.1 if sys.stderr.isatty() else 30
-    readable = _read(pipe, tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) == 1), fail)
+    progress = tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) == 1)
+    readable = _read(pipe, progress, fail, ahead=args.batch_size)
     while batch := dict(islice(readable, args.batch_size)):
         results = pipe(list(batch.values()), batch_size=args.batch_size, **options, **best)
         for (file, frames), candidates in zip(batch.items(), results, strict=True):
             yield _record(file, candidates, scored=bool(best)), partial(draw_explanation, pipe, frames, **options)
 
 
-def _read(pipe: Any, files: Iterable[tuple[str, str]], fail: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+def _read(
+    pipe: Any, files: Iterable[tuple[str, str]], fail: Callable[[str], None], ahead: int
+) -> Iterator[tuple[str, Any]]:
+    """Decodes the next files while the model works on those before them."""
     from dataset_scripts.stored_features.reading import read_features
+    from modeling_captioning.devices import readers_for
     from modeling_captioning.media import MediaError
 
-    for file, source in files:
-        try:
-            yield file, pipe.preprocess(read_features(source) if is_locator(source) else source)
-        except MediaError as error:
-            fail(f"{file}: {error.reason}")
+    def read(source: str) -> Any:
+        return pipe.preprocess(read_features(source) if is_locator(source) else source)
+
+    with ThreadPoolExecutor(readers_for(pipe.model.device)) as pool:
+        started = ((file, pool.submit(read, source)) for file, source in files)
+        waiting = deque(islice(started, ahead))
+        while waiting:
+            file, reading = waiting.popleft()
+            waiting.extend(islice(started, 1))
+            try:
+                yield file, reading.result()
+            except MediaError as error:
+                fail(f"{file}: {error.reason}")
 
 
 def _record(file: str, candidates: list[dict[str, Any]], scored: bool) -> Record:

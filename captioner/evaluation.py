@@ -50,8 +50,9 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     from dataset_scripts.checking import require_usable
     from dataset_scripts.selection import keep_inputs
     from dataset_scripts.supertags import add_supertags
+    from modeling_captioning.memory import CAPTIONING_ADVICE, BatchLimit
     from trainers.adapters.ensemble import EnsembleAdapter
-    from trainers.adapters.rows import require_fitting_inputs, with_captions
+    from trainers.adapters.rows import require_fitting_inputs, with_captions, workers_for
     from trainers.adapting import adapter_for
     from trainers.validation import FROM_TRAINING, validate, validation_loader
 
@@ -81,7 +82,10 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
     if scorable and getattr(pipe.model.config, "tag_names", None) and (args.tag_file or not from_parser):
         rows, _ = add_supertags(rows, args.tag_file)
 
-    found = validate(adapter, validation_loader(adapter.encode(rows), args.batch_size, 0, adapter.has_extra_tasks))
+    encoded = adapter.encode(rows)
+    workers = workers_for(encoded, pipe.model.device)
+    loader = validation_loader(encoded, args.batch_size, adapter.has_extra_tasks, num_workers=workers)
+    found = validate(adapter, loader, BatchLimit("Captioning", CAPTIONING_ADVICE))
     if not PartialState().is_main_process:
         return None
     ids = rows["id"][:]

@@ -9,11 +9,11 @@ from caption_common.messages import quiet_transformers
 from trainers.adapting import adapter_for
 
 
-def check_can_push(repo_id: str, private: bool | None, token: str | None) -> None:
-    """Makes the repository now, so that a missing or refused token does not come to light after training."""
+def check_can_push(repo_id: str, private: bool | None, token: str | None) -> str:
+    """Makes the repository now, so that a bad token does not come to light after training. Returns its whole id."""
     _require_token(token)
     try:
-        create_repo(repo_id, private=private, token=token, exist_ok=True)
+        return create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         raise OSError(f"Cannot write to the repository {repo_id}: {error} Check its name and your token.") from error
 

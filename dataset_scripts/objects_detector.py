@@ -14,6 +14,7 @@ from dataset_scripts.cache.features import weights_digest
 from dataset_scripts.cache.file_digests import file_digests
 from dataset_scripts.cache.location import cache_root
 from modeling_captioning.backbones import quiet_loading
+from modeling_captioning.devices import best_device, wants_hub_kernels
 from modeling_captioning.media import read_frames
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
@@ -53,7 +54,7 @@ def _load(detector: str) -> tuple[Any, Any]:
             config = AutoConfig.from_pretrained(detector, trust_remote_code=False)
             options = _without_timm(config)
             model, report = AutoModelForObjectDetection.from_pretrained(
-                detector, config=config, output_loading_info=True, **options
+                detector, config=config, use_kernels=wants_hub_kernels(), output_loading_info=True, **options
             )
             processor = AutoImageProcessor.from_pretrained(detector)
     except (ImportError, OSError, ValueError) as error:
@@ -65,7 +66,7 @@ def _load(detector: str) -> tuple[Any, Any]:
         raise ValueError(
             f"The detector {detector} lacks weights, such as {min(report['missing_keys'])}. Choose another."
         )
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), processor
+    return model.to(best_device()), processor
 
 
 def _without_timm(config: Any) -> dict[str, Any]:

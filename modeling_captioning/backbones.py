@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from .configuration_i3d import I3DConfig
+from .devices import wants_hub_kernels
 from .modeling_i3d import I3DModel
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -30,7 +31,7 @@ def load_backbone(name: str | Path) -> tuple[PreTrainedModel, bool]:
     config = read_backbone_config(name)
     with quiet_loading():
         backbone, report = _backbone_class(config).from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True
+            name, config=config, dtype=torch.float32, use_kernels=wants_hub_kernels(), output_loading_info=True
         )
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:

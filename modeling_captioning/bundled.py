@@ -65,4 +65,4 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
 
 @torch.no_grad()
 def _weight_sum(model: LstmCaptionerForConditionalGeneration) -> float:
-    return sum(float(weight.abs().sum(dtype=torch.float64)) for weight in model.encoder.parameters())
+    return sum(float(weight.cpu().abs().sum(dtype=torch.float64)) for weight in model.encoder.parameters())

@@ -29,8 +29,7 @@ def upload_saved(
         save(folder)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         _complete_card(Path(folder, "README.md"), repo_id, tags or [])
-        if revision and revision != "main" and not revision.startswith("refs/pr/"):
-            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        open_branch(api, repo_id, revision)
         return api.upload_folder(
             repo_id=repo_id,
             folder_path=folder,
@@ -39,6 +38,11 @@ def upload_saved(
             revision=revision,
             create_pr=create_pr,
         )
+
+
+def open_branch(api: HfApi, repo_id: str, revision: str | None) -> None:
+    if revision and revision != "main" and not revision.startswith("refs/pr/"):
+        api.create_branch(repo_id, branch=revision, exist_ok=True)
 
 
 def _complete_card(path: Path, repo_id: str, tags: list[str]) -> None:

@@ -57,6 +57,11 @@ def read_frames(
         return [frames[index] for index in indices]
 
 
+def is_clip(source: Any) -> bool:
+    with _naming(source), _open(source) as media:
+        return isinstance(media, Clip)
+
+
 def check_media(path: Any) -> None:
     """Raises `MediaError` if `read_frames` would, for any number of frames."""
     with _naming(path), _open(path) as media:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from .backbones import optional_file, quiet_loading
 from .decoding_cider import NgramFrequencies
 from .decoding_options import set_decoding
+from .devices import wants_hub_kernels
 from .hub_upload import upload_saved
 from .pipeline_captioning import TASK, CaptioningPipeline
 from .portable_code import code_reference, our_base, save_code
@@ -111,6 +113,7 @@ class FolderModel(PreTrainedModel):
         source = pretrained_model_name_or_path
         hub_options = {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
         kwargs.update(output_loading_info=True, ignore_mismatched_sizes=True, use_safetensors=True)
+        kwargs.setdefault("use_kernels", wants_hub_kernels())
         try:
             with quiet_loading():
                 model, report = super().from_pretrained(source, *args, **kwargs)
@@ -151,6 +154,7 @@ class FolderModel(PreTrainedModel):
             super().save_pretrained(folder, **kwargs)
         finally:
             self.generation_config = own
+        follow_umask(folder)
         if push_to_hub:
             self.push_to_hub(repo_id, **hub_options)
 
@@ -185,6 +189,12 @@ class FolderModel(PreTrainedModel):
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:
         """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""
         return upload_saved(partial(self.save_pretrained, max_shard_size=max_shard_size), repo_id, **options)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors makes its files for their owner alone. They get the mode of the config that was written with them."""
+    for weights in folder.glob("*model*.safetensors"):
+        shutil.copymode(folder / "generation_config.json", weights)
 
 
 def _vocabulary_digest(processor: CaptioningProcessor) -> str:

@@ -1,5 +1,8 @@
 """The captioner of "Language Resource Efficient Learning for Captioning" (Chen et al., 2021), section 5.1."""
 
+from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+
+# isort: split
 from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict

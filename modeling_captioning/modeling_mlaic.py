@@ -1,5 +1,8 @@
 """MLAIC: "A Multi-task Learning Approach for Image Captioning" (Zhao et al., 2018). Equations are the paper's."""
 
+from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+
+# isort: split
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self

@@ -1,5 +1,8 @@
 """A transformer decoder (Vaswani et al., 2017) that attends to a grid, or to regions or frames."""
 
+from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+
+# isort: split
 from typing import Any, ClassVar
 
 import torch

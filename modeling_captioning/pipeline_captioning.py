@@ -1,5 +1,8 @@
 """The `image-captioning` pipeline."""
 
+from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+
+# isort: split
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +13,8 @@ import torch
 from transformers import Pipeline
 
 from .decoding_options import resolve_options
+from .devices import readers_for
+from .memory import CAPTIONING_ADVICE, BatchLimit
 
 TASK = "image-captioning"
 _INPUT_COLUMNS = ("file", "image", "video")
@@ -38,6 +43,7 @@ class CaptioningPipeline(Pipeline):
     def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
         kwargs.pop("local_files_only", None)
         super().__init__(model=model, processor=model.fitting_processor(processor), **kwargs)
+        self._limit = BatchLimit("Captioning", CAPTIONING_ADVICE)
 
     def _sanitize_parameters(self, generate_kwargs: dict[str, Any] | None = None, **options: Any) -> tuple[dict, ...]:
         options = {**(generate_kwargs or {}), **options}
@@ -61,19 +67,23 @@ class CaptioningPipeline(Pipeline):
         batch_size = next(size for size in (batch_size, self._batch_size, _DEFAULT_BATCH_SIZE) if size is not None)
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but it must be 1 or more.")
-        readers = num_workers or self._num_workers or 1
+        readers = num_workers or self._num_workers or readers_for(self.device)
         is_one_vector = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], int | float)
         if isinstance(inputs, list | tuple) and not is_one_vector:
             return list(self._stream(inputs, batch_size, readers, options))
         if _is_stream(inputs):
             return self._stream(inputs, batch_size, readers, options)
-        return self.forward(self._stack([self.preprocess(inputs)]), **options)[0]
+        return self._caption([self.preprocess(inputs)], options)[0]
+
+    def _caption(self, read: list[Any], options: dict[str, Any]) -> list[Captions]:
+        parts = self._limit.map(lambda part: self.forward(self._stack(part), **options), read)
+        return [captions for part in parts for captions in part]
 
     def _stream(self, inputs: Any, batch_size: int, readers: int, options: dict[str, Any]) -> Iterator[Captions]:
         sources = iter(inputs) if isinstance(inputs, Iterable) else (inputs[index] for index in range(len(inputs)))
         with ThreadPoolExecutor(readers) as pool:
             while batch := list(itertools.islice(sources, batch_size)):
-                yield from self.forward(self._stack(list(pool.map(self.preprocess, batch))), **options)
+                yield from self._caption(list(pool.map(self.preprocess, batch)), options)
 
     def preprocess(self, source: Any) -> Any:
         if isinstance(source, Mapping) and not {"path", "bytes"} & source.keys():

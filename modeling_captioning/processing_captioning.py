@@ -1,5 +1,8 @@
 """Turns media into pixels and captions into labels, and tokens back into text."""
 
+from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+
+# isort: split
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -73,7 +73,7 @@ class VisionEncoder(nn.Module):
         if self.grid_size is None:
             features = torch.cat(self.pooled_parts(output), 1)
         else:
-            grid = functional.adaptive_avg_pool2d(self.feature_map(output, clips), self.grid_size)
+            grid = _pooled_to(self.feature_map(output, clips), self.grid_size)
             features = grid.flatten(2).transpose(1, 2)
         # An image backbone gave one result for each frame.
         return features.unflatten(0, (len(clips), -1)).mean(1)
@@ -192,3 +192,9 @@ class Standardizer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.scale)
+
+
+def _pooled_to(grid: Tensor, side: int) -> Tensor:
+    if grid.device.type == "mps" and any(size % side for size in grid.shape[-2:]):  # MPS refuses such sizes.
+        return functional.adaptive_avg_pool2d(grid.cpu(), side).to(grid.device)
+    return functional.adaptive_avg_pool2d(grid, side)

@@ -12,14 +12,19 @@ TEMPLATE = (
     "{% for part in message.content %}{% if part.type == 'image' %}<image>{% else %} {{ part.text }}{% endif %}"
     "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+QWEN_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def word_pieces(captions):
     """Like BERT's. Its vocabulary holds no whole long word."""
     words = sorted({word.strip(".").lower() for caption in captions for word in caption.split()})
     pieces = [piece for word in words for piece in ([word] if len(word) < 6 else [word[:3], "##" + word[3:]])]
-    names = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]", ".", *pieces])
-    return transformers.BertTokenizer(vocab={name: index for index, name in enumerate(names)}, bos_token="[DEC]")
+    names = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[unused0]", ".", *pieces])
+    return transformers.BertTokenizer(vocab={name: index for index, name in enumerate(names)})
 
 
 def byte_pairs(captions, special, **roles):
@@ -36,8 +41,10 @@ def byte_pairs(captions, special, **roles):
 
 
 def blip(captions):
+    """As published, its start token lies beyond the tokenizer's last, and its `eos_token_id` ends nothing."""
     tokenizer = word_pieces(captions)
-    tokens = {"pad_token_id": 0, "sep_token_id": 3, "bos_token_id": 5, "eos_token_id": 2, "vocab_size": len(tokenizer)}
+    tokens = {"pad_token_id": 0, "sep_token_id": 3, "eos_token_id": 2}
+    tokens |= {"bos_token_id": len(tokenizer), "vocab_size": len(tokenizer) + 2}
     config = transformers.BlipConfig(
         text_config=TEXT | tokens | {"hidden_dropout_prob": 0.1, "initializer_range": 0.1},
         vision_config=VISION | {"initializer_range": 0.1},
@@ -47,12 +54,18 @@ def blip(captions):
     return transformers.BlipForConditionalGeneration(config), [processor]
 
 
-def git(captions):
+def git(captions, **video):
     tokenizer = word_pieces(captions)
     tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "vocab_size": len(tokenizer)}
-    config = transformers.GitConfig(vision_config=VISION, initializer_range=0.1, **TEXT, **tokens)
+    config = transformers.GitConfig(vision_config=VISION, initializer_range=0.1, **TEXT, **tokens, **video)
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    if video:
+        pixels = transformers.VideoMAEImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     return transformers.GitForCausalLM(config), [transformers.GitProcessor(pixels, tokenizer)]
+
+
+def video_git(captions):
+    return git(captions, num_image_with_embedding=3)
 
 
 def encoder_decoder(captions):
@@ -125,4 +138,76 @@ def blip_2(captions):
     return transformers.Blip2ForConditionalGeneration(config), [processor]
 
 
+def florence(captions):
+    """BART's tokens and generation settings: a text is </s><s>...</s>."""
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<image>"]
+    roles = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    tokenizer = byte_pairs(captions, special, **roles, extra_special_tokens={"image_token": "<image>"})
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    text = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    stages = {"depths": 1, "patch_size": 16, "patch_stride": 16, "patch_padding": 0, "patch_prenorm": False}
+    stages |= {"embed_dim": 32, "num_heads": 2, "num_groups": 2}
+    config = transformers.Florence2Config(
+        text_config=text | {"model_type": "bart", "d_model": 32, "vocab_size": len(tokenizer), "init_std": 0.1},
+        vision_config={name: [size] for name, size in stages.items()} | {"projection_dim": 32, "window_size": 2},
+        image_token_id=4,
+    )
+    model = transformers.Florence2ForConditionalGeneration(config)
+    tokens = {"bos": 0, "pad": 1, "eos": 2, "decoder_start": 2, "forced_bos": 0, "forced_eos": 2}
+    model.generation_config = transformers.GenerationConfig(
+        num_beams=3, no_repeat_ngram_size=3, **{f"{role}_token_id": token for role, token in tokens.items()}
+    )
+    pixels = transformers.CLIPImageProcessorPil(**SQUARE, do_center_crop=False, image_seq_length=5)
+    return model, [transformers.Florence2Processor(pixels, tokenizer)]
+
+
+def paligemma(captions):
+    roles = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
+    tokenizer = byte_pairs(captions, [*roles.values(), "<image>"], **roles)
+    pixels = transformers.SiglipImageProcessorPil(**SQUARE, image_seq_length=4)
+    processor = transformers.PaliGemmaProcessor(pixels, tokenizer)  # It adds its tokens for boxes and masks.
+    text = {"model_type": "gemma", "num_key_value_heads": 1, "head_dim": 16, "vocab_size": len(tokenizer)}
+    config = transformers.PaliGemmaConfig(
+        vision_config=VISION | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        text_config=TEXT | text | {"initializer_range": 0.1},
+        image_token_index=3,
+        projection_dim=32,
+        hidden_size=32,
+    )
+    return transformers.PaliGemmaForConditionalGeneration(config), [processor]
+
+
+class QwenProcessorOfPictures(transformers.Qwen2VLProcessor):
+    """Without the video processor, which needs torchvision."""
+
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.video_token = "<|image_pad|>", "<|video_pad|>"
+        self.image_token_id, self.video_token_id = tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+        transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def qwen(captions):
+    """Its tower reads all pictures' patches as one sequence, and its positions have three axes."""
+    names = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"]
+    special = [f"<|{name}|>" for name in names]
+    tokenizer = byte_pairs(captions, special, pad_token="<|endoftext|>", eos_token="<|im_end|>")
+    text = {"num_key_value_heads": 1, "vocab_size": len(tokenizer) + 5, "bos_token_id": 0, "eos_token_id": 2}
+    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}, "initializer_range": 0.1}
+    config = transformers.Qwen2VLConfig(
+        text_config=TEXT | text,
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "initializer_range": 0.1},
+        **{f"{name.removesuffix('_pad')}_token_id": names.index(name) for name in names[3:]},
+    )
+    model = transformers.Qwen2VLForConditionalGeneration(config)
+    sampling = {"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001}
+    model.generation_config = transformers.GenerationConfig(bos_token_id=0, eos_token_id=[2, 0], **sampling)
+    size = {"size": {"shortest_edge": 28 * 28, "longest_edge": 84 * 84}}
+    pixels = transformers.Qwen2VLImageProcessorPil(**size)
+    if not transformers.utils.is_torchvision_available():
+        return model, [QwenProcessorOfPictures(pixels, tokenizer, QWEN_TEMPLATE)]
+    clips = transformers.Qwen2VLVideoProcessor(**size)
+    return model, [transformers.Qwen2VLProcessor(pixels, tokenizer, clips, chat_template=QWEN_TEMPLATE)]
+
+
 MAKERS = {"blip-2": blip_2, "blip": blip, "git": git, "encoder-decoder": encoder_decoder, "chat": chat, "llava": llava}
+MAKERS |= {"florence": florence, "paligemma": paligemma, "qwen": qwen, "video-git": video_git}

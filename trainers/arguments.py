@@ -8,10 +8,8 @@ from transformers import TrainingArguments
 
 from caption_metrics.tokenizers import TOKENIZERS
 from trainers.baselines import NAMED_BASELINES
+from trainers.contract import refuse_unsupported
 from trainers.rewards import split_reward
-
-_UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "neftune_noise_alpha", "prediction_loss_only")
-
 
 # Defaults that depend on what training starts from: random weights, pretrained ones, or pretrained ones under LoRA.
 STARTS = ("scratch", "pretrained", "lora")
@@ -62,6 +60,7 @@ class CaptionTrainingArguments(TrainingArguments):
     save_total_limit: int | None = _setting(1, "Checkpoints kept. Each also holds the best weights so far.")
     ddp_find_unused_parameters: bool | None = _setting(None, "Whether a step may leave weights untouched.")
     ddp_broadcast_buffers: bool | None = _setting(False, "No buffer changes in a training step.")
+    dataloader_num_workers: int = _setting(None, "By default up to 8, where an accelerator reads pixels; else 0.")
 
     captions_per_example: int = _setting(1, "Captions of one input that share an XE example, and its encoding.")
     backbone_learning_rate: float | None = _setting(None, "For a trainable backbone; by default learning_rate / 10.")
@@ -72,6 +71,8 @@ class CaptionTrainingArguments(TrainingArguments):
         self._left_open = [name for name in self._defaults if getattr(self, name) is None]
         for name in self._left_open:
             setattr(self, name, self._defaults[name][0])
+        self.chooses_workers = self.dataloader_num_workers is None
+        self.dataloader_num_workers = self.dataloader_num_workers or 0
         self._require("learning_rate", self.learning_rate >= 0, "0 or more")
         self._require("backbone_learning_rate", (self.backbone_learning_rate or 0) >= 0, "0 or more")
         self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "above 0")
@@ -84,8 +85,7 @@ class CaptionTrainingArguments(TrainingArguments):
             "gradient_accumulation_steps",
         ):
             self._require(name, getattr(self, name) >= 1, "1 or more")
-        for name in _UNSUPPORTED:
-            self._require(name, not getattr(self, name), "left out: the captioning trainers do not support it")
+        refuse_unsupported(self)
         self._require("keep_best_model", self.metric_for_best_model or not self.keep_best_model, "off without a metric")
         # The stock mechanism needs a checkpoint at each validation, and cannot pick step 0.
         self.keep_best_model = self.keep_best_model or vars(self)["load_best_model_at_end"]
@@ -96,7 +96,10 @@ class CaptionTrainingArguments(TrainingArguments):
         self.data_seed: int | None = self.seed if self.data_seed is None else self.data_seed
         self.remove_unused_columns = False
         self.logging_nan_inf_filter = False
+        # Our trainers always do both, in their own ways: see `splitting.py` and `StopSignals`.
+        self.auto_find_batch_size = self.enable_jit_checkpoint = False
         super().__post_init__()
+        self._require("accelerator_config", not self.accelerator_config.dispatch_batches, "without dispatch_batches")
 
     @classmethod
     def own_defaults(cls) -> dict[str, Any]:

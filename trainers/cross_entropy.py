@@ -1,7 +1,7 @@
-"""Cross-entropy training, and what the other objectives inherit from it: batches, validation and the record."""
+"""Cross-entropy training, and what the other objectives inherit from it: models, batches and the record."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,33 +10,35 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, PrinterCallback, ProgressCallback
-from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, TrainOutput
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
+from transformers.trainer_utils import TrainOutput
 
-from caption_metrics.tokenizers import suggest_tokenizer
+from modeling_captioning.memory import advising
 from trainers.adapters.base import Adapter
-from trainers.adapters.rows import Batch, Examples, Rows, already_batched, require_columns, with_captions
+from trainers.adapters.rows import Batch, Examples, Rows, already_batched, with_captions, workers_for
 from trainers.adapting import adapter_for
 from trainers.arguments import CaptionTrainingArguments
 from trainers.callbacks import Progress
-from trainers.resumable import ResumableTrainer
-from trainers.stage_record import stage_record, validation_summary
-from trainers.validation import FEW_INPUTS, validate, validation_loader
+from trainers.contract import refuse_unsupported, values_of
+from trainers.splitting import TRAINING_ADVICE
+from trainers.stage_record import stage_record
+from trainers.validating import ValidatingTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class CaptionTrainer(ResumableTrainer):
+class CaptionTrainer(ValidatingTrainer):
     """Trains a captioner with cross-entropy (XE). Validation CIDEr-D picks the model that `train` ends with.
 
     Args:
         model: A captioner of this package or of transformers, the folder or Hub id of one, or a `StockCaptioner`.
-        args: By default, the defaults of the trainer's arguments class.
+        args: By default, the defaults of the trainer's arguments class. Plain `TrainingArguments` keep their own.
         train_dataset, eval_dataset: Splits from `dataset_scripts.load_captions`. A frozen backbone's features are
-            computed on first use, and cached.
+            computed on first use, and cached. Of a dict of validation sets, the first picks the model, unless
+            `metric_for_best_model` names another.
         processing_class: By default, the processor that the model was made or saved with.
 
-    Other keyword arguments, such as `callbacks` and `optimizers`, are those of `transformers.Trainer`.
+    Other keyword arguments, such as `model_init`, `callbacks` and `optimizers`, are those of `transformers.Trainer`.
     `compute_metrics` gets the captions as `predictions`, and each input's references as `label_ids`.
     """
 
@@ -46,35 +48,63 @@ class CaptionTrainer(ResumableTrainer):
 
     def __init__(
         self,
-        model: PreTrainedModel | Adapter | str | Path,
-        args: CaptionTrainingArguments | None = None,
+        model: PreTrainedModel | Adapter | str | Path | None = None,
+        args: TrainingArguments | None = None,
         *,
         train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | None = None,
+        eval_dataset: Dataset | dict[str, Dataset] | None = None,
         processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         args = self._checked(args, eval_dataset, kwargs)
-        self.adapter = adapter = adapter_for(model, processing_class)
+        if (model is None) == (model_init is None):
+            raise ValueError(f"{type(self).__name__} needs either a model or a model_init.")
+        self.model_init, self._given_processor = model_init, processing_class
+        if model_init is None:
+            self._adopt(model)
+        else:
+            set_seed(args.seed)
+            self.call_model_init()
+        adapter = self.adapter
         args.use_defaults_for(adapter.start)
+        if args.use_liger_kernel and adapter.start == "scratch":
+            raise ValueError("use_liger_kernel is for models of transformers, and has no kernel for this one.")
+        if args.push_to_hub:
+            adapter.require_pushable()
         if train_dataset is not None:
             train_dataset = with_captions(train_dataset, "training")
-        if eval_dataset is not None:
-            eval_dataset = with_captions(eval_dataset, "validation")
-        self.record = adapter.record()
         self._notes: list[dict[str, Any]] = []
-        super().__init__(adapter.model, args, already_batched, train_dataset, eval_dataset, adapter.processor, **kwargs)
+        with adapter.joining_a_trainer(), advising("Training", TRAINING_ADVICE):
+            super().__init__(
+                adapter.model, args, already_batched, train_dataset, eval_dataset, adapter.processor, **kwargs
+            )
+        self.model_init = model_init
         self.loss_is_scaled_for_ga = True
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.add_callback(Progress(self.objective))
 
-    def _checked(self, args: Any, eval_dataset: Dataset | None, others: dict[str, Any]) -> CaptionTrainingArguments:
+    def _adopt(self, model: Any) -> None:
+        self.adapter = adapter_for(model, self._given_processor)
+        self.record = self.adapter.record()
+        for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
+            delattr(self, name)  # It was computed for the last model.
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        self._adopt(super().call_model_init(trial))
+        return self.adapter.model
+
+    def _checked(self, args: Any, eval_dataset: Any, others: dict[str, Any]) -> CaptionTrainingArguments:
         args = self.arguments_class(output_dir=self.objective) if args is None else args
+        if isinstance(args, TrainingArguments) and not isinstance(args, CaptionTrainingArguments):
+            args = self.arguments_class(**values_of(args))
         if not isinstance(args, self.arguments_class):
             raise ValueError(f"{type(self).__name__} takes {self.arguments_class.__name__}, not {type(args).__name__}.")
-        if refused := others.keys() & {"data_collator", "compute_loss_func", "model_init"}:
-            raise ValueError(f"{type(self).__name__} does not take {min(refused)}: it forms its own batches and loss.")
+        refuse_unsupported(args)
+        own_business = ("data_collator", "compute_loss_func", "preprocess_logits_for_metrics")
+        if refused := [name for name in own_business if others.pop(name, None) is not None]:
+            raise ValueError(f"{type(self).__name__} does not take {refused[0]}: it forms its own batches and loss.")
         if eval_dataset is None and args.eval_strategy != "no":
             logger.warning("There is no eval_dataset, so training ends with its last weights, not its best.")
             args.eval_strategy = type(args.eval_strategy)("no")
@@ -92,28 +122,18 @@ class CaptionTrainer(ResumableTrainer):
         return self.adapter.encode(self.train_dataset)
 
     @cached_property
-    def _validation_rows(self) -> Rows:
-        if self.eval_dataset is None:
-            raise ValueError("Evaluation needs an eval_dataset.")
-        return self.adapter.encode(self.eval_dataset)
-
-    @cached_property
     def _training_captions(self) -> list[str]:
         return [caption for captions in self._training_rows.captions for caption in captions]
-
-    @cached_property
-    def _scoring_tokenizer(self) -> str:
-        dataset = self.eval_dataset if self.train_dataset is None else self.train_dataset
-        if self.args.scoring_tokenizer != "auto" or dataset is None:
-            return self.args.scoring_tokenizer
-        return suggest_tokenizer([caption for captions in dataset["captions"][:] for caption in captions])
 
     def get_train_dataloader(self) -> DataLoader:
         self.adapter.prepare_for(self._training_rows)
         if self.is_world_process_zero() and not self.record["stages"] and "start" not in self.record:
             self._training_rows.report_lost_text()
+        if self.args.chooses_workers:
+            self.args.dataloader_num_workers = workers_for(self._training_rows, self.args.device)
+        self._examples = self._training_examples()
         return self._get_dataloader(
-            self._training_examples(), "Training", self._train_batch_size, self._get_train_sampler, is_training=True
+            self._examples, "Training", self._train_batch_size, self._get_train_sampler, is_training=True
         )
 
     def _training_examples(self) -> Examples:
@@ -136,7 +156,7 @@ class CaptionTrainer(ResumableTrainer):
         """Also returns a process's mean share of the step's weight, so that split batches equal one large one."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         weight = torch.tensor(float(sum(map(self._weight_in_step, batches))), device=device)
-        return batches, self.accelerator.reduce(weight, "mean")
+        return batches, self.accelerator.reduce(weight, "mean") if self.args.average_tokens_across_devices else weight
 
     def _weight_in_step(self, batch: Batch) -> int:
         return batch["captions"]
@@ -166,62 +186,22 @@ class CaptionTrainer(ResumableTrainer):
             self._notes = []
         super().log(logs, start_time)
 
-    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> DataLoader:
-        if eval_dataset is None or eval_dataset is self.eval_dataset:
-            return self._validation_loader(self._validation_rows)
-        return self.get_test_dataloader(with_captions(eval_dataset, "evaluation"))
-
-    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
-        require_columns(test_dataset, "test")
-        return self._validation_loader(self.adapter.encode(test_dataset))
-
-    def _validation_loader(self, rows: Rows) -> DataLoader:
-        return validation_loader(rows, self.args.per_device_eval_batch_size, self.args.dataloader_num_workers)
-
-    def evaluation_loop(
-        self, dataloader: DataLoader, description: str, metric_key_prefix: str = "eval", **_: Any
-    ) -> EvalLoopOutput:
-        references = dataloader.dataset.rows.captions  # type: ignore[attr-defined]
-        training = self.train_dataset["captions"][:] if self.train_dataset and len(references) < FEW_INPUTS else None
-        self._validation = found = validate(self.adapter, dataloader)
-        if all(references):
-            found.score_captions(references, self._scoring_tokenizer, training)
-            if self.compute_metrics is not None:
-                found.metrics.update(self.compute_metrics(EvalPrediction(found.captions, references)))
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.metrics.items()}
-        return EvalLoopOutput(found.captions, references, metrics, len(references))
-
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False) -> dict:
-        """Validates during training, and remembers the model if it is the best so far."""
-        if skip_scheduler and self.state.global_step > 0:
-            return {}  # This is the validation at the start, which a resumed run has behind it.
-        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-        found, keep = self._validation, self.args.keep_best_model
-        if found.object_logits is not None and found.objects_present is not None:
-            self.adapter.calibrate_objects(found.object_logits, found.objects_present)
-        name = (self.args.metric_for_best_model or "cider_d").removeprefix("eval_")
-        if name not in found.metrics:
-            raise ValueError(f"metric_for_best_model is {name!r}, but validation gives {', '.join(found.metrics)}.")
-        value = -found.metrics[name] if self.args.greater_is_better is False else found.metrics[name]
-        if not keep or self._best.is_beaten_by(value, ties_too=len(found.captions) < FEW_INPUTS):
-            summary = validation_summary(self.state.global_step, found, self._validation_rows.ids, self._best.summary)
-            self._best.replace(value, summary, self.model if keep else None)
-        return metrics
-
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
-        output = super().train(resume_from_checkpoint, **kwargs)
+    def train(
+        self, resume_from_checkpoint: str | Path | bool | None = None, trial: Any = None, **kwargs: Any
+    ) -> TrainOutput:
+        with advising("Training", TRAINING_ADVICE):
+            output = super().train(resume_from_checkpoint, trial, **kwargs)
         self._restore_best()
         self.model.eval()
+        objective = type(self).objective  # A hyperparameter search keeps its score under the same name.
         if self._best.weights and self.is_world_process_zero():
             step, value = self._best.summary["step"], self._best.summary["metrics"]["cider_d"]
-            logger.info(
-                "%s keeps the model of step %d, with validation CIDEr-D %.1f.", self.objective.upper(), step, value
-            )
-        stage = stage_record(self.objective, self.args, self.state, self.train_dataset, self._best.summary)
+            logger.info("%s keeps the model of step %d, with validation CIDEr-D %.1f.", objective.upper(), step, value)
+        stage = stage_record(objective, self.args, self.state, self.train_dataset, self._best.summary)
         stage["settings"].update(self._own_settings())
         self.record = {**self.record, "model": self.adapter.facts(), "stages": [*self.record["stages"], stage]}
         self.adapter.attach_record(self.record)
-        if self.args.push_to_hub:
+        if self.args.push_to_hub and trial is None:
             self.save_model()
         return output
 

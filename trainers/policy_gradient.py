@@ -43,8 +43,18 @@ class SCSTTrainer(CaptionTrainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.reward_function = reward
+        self._given_baseline = baseline
+        self._note_start()
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        """`train` calls this once the model and the arguments are final, and before it loads a checkpoint."""
+        super()._hp_search_setup(trial)
+        if self.model_init is not None:
+            self._note_start()
+
+    def _note_start(self) -> None:
         self._starting_temperature = self.adapter.temperature
-        self.baseline = baseline or self._own_baseline()
+        self.baseline = self._given_baseline or self._own_baseline()
         chosen = self.args.supervised_weight
         self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
         # Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices.

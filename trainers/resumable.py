@@ -18,6 +18,7 @@ from caption_common.atomic import model_files, new_folder, remove_folder
 from trainers.adapters.base import Adapter
 from trainers.best_model import BestModel
 from trainers.callbacks import EpochEndsWithItsLastStep, StopSignals
+from trainers.hub_checkpoints import HubCheckpoints
 
 logger = logging.getLogger(__name__)
 
@@ -34,24 +35,48 @@ class ResumableTrainer(Trainer):
         self._best = BestModel()
         self._passes = (0, 0)
         super().__init__(*args, callbacks=[EpochEndsWithItsLastStep(), self._signals, *(callbacks or [])], **kwargs)
+        self._trial: Any = None
+        self.hub: HubCheckpoints | None = None  # In the first process only.
+        if self.args.push_to_hub and self.is_world_process_zero():
+            options = (self.args.hub_always_push, self.args.hub_token, self.args.hub_revision)
+            self.hub = HubCheckpoints(self.hub_model_id, self.args.hub_strategy, *options)
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+    @property
+    def _run_folder(self) -> Path:
+        """In a hyperparameter search, each trial has its own."""
+        return Path(self._get_output_dir(self._trial))
+
+    def train(
+        self, resume_from_checkpoint: str | Path | bool | None = None, trial: Any = None, **kwargs: Any
+    ) -> TrainOutput:
         resume = resume_from_checkpoint or self.args.resume_from_checkpoint
-        if not resume and (found := checkpoints_in(Path(self.args.output_dir))):
+        self._trial = trial
+        if resume is True:
+            self._fetch_pushed_checkpoint()
+        found = checkpoints_in(self._run_folder)
+        if found and not resume:
             raise FileExistsError(
                 f"{found[-1]} is a checkpoint of an earlier run. Call train(resume_from_checkpoint=True) to go on "
                 "from it, or choose another output_dir."
             )
-        for folder in checkpoints_in(Path(self.args.output_dir))[-1:] if resume is True else filter(None, [resume]):
+        for folder in found[-1:] if resume is True else filter(None, [resume]):
             _require_whole(Path(folder), needs_optimizer=not self.args.save_only_model)
         self._best, self._passes = BestModel(), (0, 0)
         # Given a processor, `Trainer` overwrites the model's start and end tokens with the tokenizer's.
-        processor, self.processing_class = self.processing_class, None
+        self.processing_class = None
         try:
-            return super().train(str(resume) if isinstance(resume, Path) else resume, **kwargs)
+            return super().train(str(resume) if isinstance(resume, Path) else resume, trial, **kwargs)
         finally:
-            self.processing_class = processor
+            self.processing_class = self.adapter.processor
             self._signals.release()
+            if self.hub:
+                self.hub.wait()
+
+    def _fetch_pushed_checkpoint(self) -> None:
+        is_needed = self.hub and self.hub.keeps_checkpoints and not checkpoints_in(self._run_folder)
+        if self.hub and is_needed and (pointer := self.hub.latest()):
+            self.hub.pull_checkpoint(pointer, self._run_folder)
+        self.accelerator.wait_for_everyone()
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         # Each pass gets a random stream of its own: processes draw different samples, and a resumed run the same.
@@ -74,7 +99,7 @@ class ResumableTrainer(Trainer):
             raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + int(stop_signal))
 
     def _divergence(self, what: str) -> ValueError:
-        found = checkpoints_in(Path(self.args.output_dir))
+        found = checkpoints_in(self._run_folder)
         kept = f" The last good checkpoint is {found[-1]}." if found else ""
         return ValueError(
             f"The {what} not finite at step {self.state.global_step}. Lower the learning rate "
@@ -85,10 +110,13 @@ class ResumableTrainer(Trainer):
         if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
             raise self._divergence("weights are")
         if self.args.should_save:
-            run = Path(self.args.output_dir)
-            with new_folder(run / f"checkpoint-{self.state.global_step}") as folder:
+            checkpoint = self._run_folder / f"checkpoint-{self.state.global_step}"
+            with new_folder(checkpoint) as folder:
                 self._write_checkpoint(folder)
-            for old in checkpoints_in(run)[: -(self.args.save_total_limit or 0)]:
+            if self.hub and self.hub.strategy != "end" and trial is None:
+                self.callback_handler.on_push_begin(self.args, self.state, self.control)
+                self.hub.push(self.adapter, checkpoint, is_last_step=self.control.should_training_stop)
+            for old in checkpoints_in(self._run_folder)[: -(self.args.save_total_limit or 0)]:
                 remove_folder(old)
         self.accelerator.wait_for_everyone()
 
@@ -113,7 +141,9 @@ class ResumableTrainer(Trainer):
         if state["format_version"] > CHECKPOINT_VERSION:
             raise ValueError(f"{folder} was written by a newer version of captioner. Upgrade it to resume.")
         self.adapter.load_checkpoint(folder)
-        self._best = BestModel(state["best_value"], state["best"], safetensors.torch.load_file(folder / _BEST_NAME))
+        # Read, not mapped: the checkpoint is deleted while they are in use, which Windows would refuse.
+        weights = safetensors.torch.load((folder / _BEST_NAME).read_bytes())
+        self._best = BestModel(state["best_value"], state["best"], weights)
         logger.info("Resuming from %s.", folder)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -126,7 +156,7 @@ class ResumableTrainer(Trainer):
 
 def _require_whole(folder: Path, needs_optimizer: bool) -> None:
     """Without its optimiser, `Trainer` would go on in silence, to other weights."""
-    if not folder.name.startswith("checkpoint-") or not folder.is_dir():
+    if not folder.name.startswith(("checkpoint-", "last-checkpoint")) or not folder.is_dir():
         return
     needed = [
         _STATE_NAME,

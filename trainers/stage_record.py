@@ -18,7 +18,7 @@ _LIBRARIES = ("captioner", "torch", "transformers", "datasets", "accelerate")
 _SETTINGS = (
     *("learning_rate", "backbone_learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
     *("max_grad_norm", "label_smoothing_factor", "captions_per_example", "bf16", "fp16", "seed"),
-    *("reward", "num_samples", "baseline", "kl_weight", "m_l", "m_m", "m_h"),
+    *("reward", "num_samples", "temperature", "baseline", "kl_weight", "m_l", "m_m", "m_h"),
 )
 
 

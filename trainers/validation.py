@@ -1,6 +1,7 @@
 """Captions a split, on any number of processes, and scores the result."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from caption_metrics import DocumentFrequencies, score
 from caption_metrics.diagnostics import diagnose
+from modeling_captioning.memory import BatchLimit
 from modeling_captioning.processing_captioning import IGNORED
 from trainers.adapters.base import Adapter
 from trainers.adapters.rows import Batch, Examples, Rows, already_batched
@@ -20,6 +22,7 @@ from trainers.adapters.rows import Batch, Examples, Rows, already_batched
 # Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
 FEW_INPUTS = 50
 FROM_TRAINING = f"of the training captions, since there are under {FEW_INPUTS} validation inputs"
+VALIDATION_ADVICE = "Free the device, or decode with fewer beams: `decoding: {num_beams: 1}` in a recipe."
 
 
 @dataclass
@@ -42,24 +45,29 @@ class Validation:
         self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
 
 
-def validation_loader(rows: Rows, batch_size: int, workers: int = 0, with_targets: bool = True) -> DataLoader:
+def validation_loader(rows: Rows, batch_size: int, with_targets: bool = True, **loader_options: Any) -> DataLoader:
     """Deals whole batches out to the processes, so that each input is captioned once and as by a single process."""
     batches, processes = [batch.tolist() for batch in torch.arange(len(rows)).split(batch_size)], PartialState()
     return DataLoader(
         Examples(rows, None, with_targets),
         batch_sampler=batches[processes.process_index :: processes.num_processes],
         collate_fn=already_batched,
-        num_workers=workers,
+        **loader_options,
     )
 
 
 @torch.no_grad()
-def validate(adapter: Adapter, loader: DataLoader) -> Validation:
+def validate(adapter: Adapter, loader: DataLoader, limit: BatchLimit) -> Validation:
     """The captions, and the figures that need the model: the loss, and the scores of any extra tasks."""
-    rows: Rows = loader.dataset.rows  # type: ignore[attr-defined]
+    examples: Any = loader.dataset
+    rows: Rows = examples.rows
     adapter.model.eval()
+
+    def run_part(batch: Batch, indices: list[int]) -> dict[str, Any]:
+        return _run_batch(adapter, send_to_device(examples.part_of(batch, indices), adapter.model.device))
+
     batches = tqdm(loader, desc="Captioning", unit="batch", delay=5, leave=False, disable=None)
-    own = [_run_batch(adapter, send_to_device(batch, adapter.model.device)) for batch in batches]
+    own = [result for batch in batches for result in limit.map(partial(run_part, batch), batch["examples"])]
     results = sorted(gather_object(own), key=lambda result: result["first_row"])
     validation = Validation([caption for result in results for caption in result["captions"]])
     if not all(rows.captions) or "loss" not in results[0]:

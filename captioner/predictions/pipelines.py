@@ -1,11 +1,14 @@
 """The options that name a model and say how it decodes, and the pipeline that they give."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from caption_common.options import option, options_of
+
+logger = logging.getLogger(__name__)
 
 _model = partial(option, group="the model")
 _decoding = partial(option, None, group="decoding (the defaults are saved with the model)")
@@ -48,8 +51,16 @@ class ModelOptions(DecodingOptions):
 
 
 def load_pipeline(args: ModelOptions) -> Any:
+    from modeling_captioning.memory import advising
+
+    with advising("Loading the model", "Free the device, or add --dtype bfloat16 or --device cpu."):
+        return _load_pipeline(args)
+
+
+def _load_pipeline(args: ModelOptions) -> Any:
     import torch
 
+    from modeling_captioning.devices import best_device, describe_device
     from modeling_captioning.loading import is_stock, pipeline
 
     if args.device is not None:
@@ -59,16 +70,18 @@ def load_pipeline(args: ModelOptions) -> Any:
             raise ValueError(f"Cannot use --device {args.device}: {str(error).splitlines()[0]}. Try cpu.") from error
     models = [None if name == "bundled" and not Path(name).exists() else name for name in args.model] or [None]
     loaded: Any
+    device = args.device or best_device()
     if name := next((name for name in models if name and is_stock(name, revision=args.revision)), None):
         from captioner.predictions.stock_pipeline import StockPipeline
 
         if len(models) > 1:
             raise ValueError(f"{name} is a model of transformers, and an ensemble takes only this package's own.")
         stock = {name: getattr(args, name) for name in ("prompt", "image_processor", "revision")}
-        loaded = StockPipeline(name, args.device, dtype=args.dtype or "auto", **stock)
+        loaded = StockPipeline(name, device, dtype=args.dtype or "auto", **stock)
     elif args.prompt is not None or args.image_processor:
         raise ValueError("This package's own models take no prompt and no --image-processor. Leave it out.")
     else:
-        loaded = pipeline(models, revision=args.revision, device=args.device, dtype=args.dtype)
+        loaded = pipeline(models, revision=args.revision, device=device, dtype=args.dtype)
+    logger.info("Using %s.", describe_device(loaded.model.device))
     torch.manual_seed(args.seed)
     return loaded

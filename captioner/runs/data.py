@@ -117,6 +117,7 @@ def _suits_cross_validation(train: Dataset, settings: Settings) -> bool:
     # Any of these asks for validation or checkpoints of another kind.
     own_ways = ("metric_for_best_model", "keep_best_model", "save_steps", "save_strategy", "eval_on_start")
     is_plain = settings.xe.get("eval_strategy") == "steps" and not settings.xe.keys() & own_ways
+    is_plain = is_plain and "checkpoint" not in settings.xe.get("hub_strategy", "")
     return (
         settings.init == BUNDLED
         and settings.stages[-1] == "xe"

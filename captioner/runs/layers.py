@@ -29,10 +29,10 @@ _ONE_STAGE = {
     },
     **{name: ("rl", name) for name in GPC_FIELDS - XE_FIELDS},
 }
-_FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize", "num_frames")
+_FIXED_BY_INIT = ("backbone", "tokenizer", "min_count", "image_size", "resize")
 _PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "train_backbone")
 _PICTURES_ONLY = ("captions_per_image", "train_inputs", "validation_inputs", "skip_unusable", "train_backbone")
-STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora")
+STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_weights")
 _MLAIC_ONLY = ("objects", "detector", "syntax", "tag_file")
 
 
@@ -143,6 +143,7 @@ def _refuse_wrong_types(settings: Settings) -> None:
 def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
     unused = [
         (settings.init is not None, _FIXED_BY_INIT, "--init brings its own backbone, vocabulary and preprocessing"),
+        (settings.init is not None and settings.model != STOCK, ["num_frames"], "--init brings its own preprocessing"),
         (settings.model != "mlaic", _MLAIC_ONLY, "it needs --model mlaic"),
         (settings.model != STOCK, STOCK_ONLY, "it needs a model of transformers as --init"),
         (settings.objective != "scst", ["baseline"], "it needs --objective scst"),
@@ -157,6 +158,11 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         for name in names:
             if applies and name in flags:
                 raise ValueError(f"{flag(name)} would have no effect: {reason}. Leave it out.")
+    if flags.get("do_train") is False or flags.get("do_eval") is False or flags.get("do_predict"):
+        raise ValueError(
+            "This command always trains, and never predicts. Leave out --do-train, --do-eval and --do-predict, and "
+            "see --eval-strategy and `captioner evaluate`."
+        )
     if settings.sentences == "alone" and (asks_for_rl(flags) or flags.get("objective", "xe") != "xe"):
         raise ValueError("RL needs captioned pictures, and there are only --texts. Add --data, or leave RL out.")
     if "text" in flags and not settings.sentences:

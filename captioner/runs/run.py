@@ -12,12 +12,12 @@ from accelerate.utils import patch_environment
 from datasets import DatasetDict
 
 from caption_common.atomic import model_files, new_folder
-from captioner.pushing import check_can_push, push_folder
 from captioner.runs.choice import choose_start
 from captioner.runs.cross_validation import CrossValidation
 from captioner.runs.data import read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
+from captioner.runs.hub import RunRepository
 from captioner.runs.identity import data_identity, settings_identity
 from captioner.runs.layers import for_inputs
 from captioner.runs.settings import Settings
@@ -26,8 +26,10 @@ from captioner.runs.start import load_start, new_model, settings_for, start_of
 from captioner.runs.wording import fit_wording
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.texts import load_texts
+from modeling_captioning.devices import describe_device
 from trainers import CaptionTrainingArguments
 from trainers.adapters.base import Adapter
+from trainers.hub_checkpoints import HubCheckpoints
 from trainers.resumable import checkpoints_in
 
 logger = logging.getLogger(__name__)
@@ -47,17 +49,18 @@ def run_training(
     A study gives data that it has read, and so no `read_options`; its `defaults`; and the XE model of an RL cell.
     """
     folder = RunFolder(output)
-    defaults = defaults or defaults_of(folder.saved_identity())
+    given_defaults, defaults = defaults, defaults or defaults_of(folder.saved_identity())
     if texts is not None:
         flags = {**flags, "sentences": "alone" if source is None else "first"}
     settings = settings_for(flags, defaults)
     _stages(settings, folder, warm_up)  # Refuses wrong arguments before any data is read.
     processes = PartialState()
-    hub = _hub_options(settings, output)
-    if hub and processes.is_main_process:
-        check_can_push(hub["repo_id"], hub["private"], hub["token"])
+    device, count = processes.device, processes.num_processes
 
     with processes.main_process_first():
+        hub = RunRepository(settings, folder) if settings.xe.get("push_to_hub") else None
+        if hub and hub.unfinished_run and not given_defaults:
+            settings = settings_for(flags, defaults := defaults_of(hub.unfinished_run))
         data, chosen = source, None
         if read_options is not None:
             data = DatasetDict() if source is None else read_data(source, read_options, settings)
@@ -74,12 +77,18 @@ def run_training(
         model = start or new_model(settings, data["train"], processes.device.type == "cpu", data.get("text"))
         identity["data"] = data_identity(data, model)
         folder.refuse_other_run(identity)
+        if hub:
+            hub.refuse_other_run(identity)
+            model.require_pushable()
     del start
+    logger.info("Using %s%s.", describe_device(device), f", in each of {count} processes" if count > 1 else "")
     run = {**identity, **facts, "defaults": settings.defaults, "earlier_stages": len(model.record()["stages"])}
     if chosen and "objective" not in flags:
         run["keeps_xe"] = True  # Programs count on xe/ in the folder of a run that names no objective.
 
     with folder.claimed(identity, settings.defaults) if processes.is_main_process else nullcontext():
+        if hub and processes.is_main_process:
+            hub.fetch_run(identity, settings)
         processes.wait_for_everyone()
         if folder.is_finished:
             logger.info("%s already holds this run, finished.", output)
@@ -89,7 +98,8 @@ def run_training(
             for objective, args in _stages(settings, folder, warm_up).items():
                 is_last = objective == settings.stages[-1]
                 if is_last or not folder.stage_model(objective).exists():
-                    _run_stage(model, objective, args, data, folder, settings, run)
+                    pusher = hub.for_stage(objective, settings, run) if hub and processes.is_main_process else None
+                    _run_stage(model, objective, args, data, folder, settings, run, pusher)
                 if not is_last:
                     del model
                     gc.collect()  # A trainer and its model refer to each other.
@@ -98,7 +108,7 @@ def run_training(
         processes.wait_for_everyone()
     if not processes.is_main_process:
         return None
-    return folder.record() | ({"url": push_folder(output, **hub)} if hub else {})
+    return folder.record() | ({"url": hub.push_model(output)} if hub else {})
 
 
 def _stages(settings: Settings, folder: RunFolder, warm_up: Path | None) -> dict[str, CaptionTrainingArguments]:
@@ -117,6 +127,7 @@ def _run_stage(
     folder: RunFolder,
     settings: Settings,
     run: dict[str, Any],
+    pusher: HubCheckpoints | None,
 ) -> None:
     train = data["text" if objective == "text" else "train"]
     fit_epochs_to_data(args, settings, objective, train)
@@ -139,6 +150,7 @@ def _run_stage(
             save({**folds.train_on_all(), "run": run}, folder.path)
         else:
             trainer = TRAINERS[objective](model, args, train_dataset=train, eval_dataset=data.get("validation"))
+            trainer.hub = pusher
             trainer.train(resume_from_checkpoint=bool(checkpoints_in(Path(args.output_dir))))
             is_last = objective == settings.stages[-1]
             if not is_last or (objective == "xe" and run.get("keeps_xe")):
@@ -146,14 +158,3 @@ def _run_stage(
             if is_last:
                 save({**trainer.record, "run": run}, folder.path)
     PartialState().wait_for_everyone()
-
-
-def _hub_options(settings: Settings, output: Path) -> dict[str, Any] | None:
-    if not settings.xe.get("push_to_hub"):
-        return None
-    return {
-        "repo_id": settings.xe.get("hub_model_id") or output.resolve().name,
-        "private": settings.xe.get("hub_private_repo"),
-        "token": settings.xe.get("hub_token"),
-        "revision": settings.xe.get("hub_revision"),
-    }

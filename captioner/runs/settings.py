@@ -50,6 +50,7 @@ class Settings:
     image_processor: dict[str, Any] | None = _stock("its settings, such as '{do_image_splitting: false}'", "YAML")
     lora_rank: int | None = _stock("train LoRA adapters of this rank (needs peft)", "N")
     merge_lora: bool | None = _stock("save the whole model, or only the adapters")
+    frozen_weights: Literal["float32", "bfloat16", "4bit"] | None = _stock("the weights beneath LoRA's adapters")
 
     objects: Literal["auto", "labels", "nouns", "detector", "none"] = _task("auto", "where object labels come from")
     detector: str | None = _task(None, "the model for --objects detector (default: facebook/detr-resnet-50)", "ID")

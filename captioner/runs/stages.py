@@ -27,7 +27,7 @@ def stage_arguments(settings: Settings, objective: str, folder: Path, start: str
     }
     values |= settings.arguments(objective)
     batch_size = values.pop("batch_size", None)
-    # The command uploads the finished model itself.
+    # The command pushes by itself, since its stages share one repository.
     args = arguments_class(**{**values, "output_dir": str(folder), "push_to_hub": False})
     if batch_size is not None:
         parts = args.world_size * args.gradient_accumulation_steps

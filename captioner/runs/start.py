@@ -117,7 +117,7 @@ def load_start(source: str | Path, settings: Settings) -> Adapter:
     adapter: Adapter
     if settings.model == STOCK:
         set_seed(settings.seed)  # New LoRA weights are random.
-        options = {name: getattr(settings, name) for name in (*STOCK_ONLY, "max_caption_length")}
+        options = {name: getattr(settings, name) for name in (*STOCK_ONLY, "max_caption_length", "num_frames")}
         adapter = StockCaptioner(source, train_backbone=bool(settings.train_backbone), **options)
     else:
         model = _bundled_start() if source == BUNDLED else load_model(source, torch.float32)

@@ -8,9 +8,10 @@ from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
 from captioner.studies.folder import Json
+from modeling_captioning.memory import BatchLimit
 from trainers.adapters.base import Adapter
 from trainers.adapting import adapter_for
-from trainers.validation import validate, validation_loader
+from trainers.validation import VALIDATION_ADVICE, validate, validation_loader
 from trainers.variance import measure_variance
 
 _CURVES = ("loss", "reward", "entropy", "eval_cider_d")
@@ -39,7 +40,8 @@ def load_trained(folder: Path) -> Adapter:
 
 def captions_of(adapter: Adapter, rows: Dataset, batch_size: int) -> list[str]:
     torch.manual_seed(0)  # For a model that decodes by sampling.
-    return validate(adapter, validation_loader(adapter.encode(rows), batch_size, with_targets=False)).captions
+    loader = validation_loader(adapter.encode(rows), batch_size, with_targets=False)
+    return validate(adapter, loader, BatchLimit("Captioning", VALIDATION_ADVICE)).captions
 
 
 def noise_of(adapter: Adapter, data: DatasetDict, batch_size: int, batches: int, **reward: Any) -> Json:

@@ -1,12 +1,11 @@
 """Pictures, clips and arrays that came inside another file. Each is kept under the digest of its content."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from caption_common.atomic import new_file
+from caption_common.atomic import new_file, new_link
 from dataset_scripts.cache.location import cache_root
 
 
@@ -27,6 +26,5 @@ def folder_of_views(files: list[str]) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     for number, file in enumerate(files, start=1):
         # The suffix only makes it count as a frame. Its content tells its format.
-        with suppress(FileExistsError):
-            (folder / f"{number}-{Path(file).stem[-50:]}.png").symlink_to(file)
+        new_link(folder / f"{number}-{Path(file).stem[-50:]}.png", file)
     return str(folder)

@@ -17,6 +17,8 @@ from tqdm import tqdm
 from dataset_scripts.cache.feature_store import FeatureStore
 from dataset_scripts.cache.file_digests import file_digests
 from dataset_scripts.cache.location import cache_root
+from modeling_captioning.devices import readers_for
+from modeling_captioning.memory import FEATURES_ADVICE, BatchLimit
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 
@@ -75,21 +77,26 @@ def _compute(
     quiet: bool = False,
 ) -> None:
     total, interval = sum(map(len, batches)), 1 if sys.stderr.isatty() else 30
+    limit = BatchLimit("Computing features", FEATURES_ADVICE)
+
+    def encode(read: list[Any]) -> Tensor:
+        pixels = {name: tensor.to(model.device) for name, tensor in processor.stack(read).items()}
+        return model.encode(**pixels).float().cpu()
+
     with tqdm(total=total, desc="Features", unit="file", disable=quiet or not total, mininterval=interval) as progress:
-        for batch, pixels in zip(batches, _read_ahead(batches, processor), strict=True):
-            features = model.encode(**{name: tensor.to(model.device) for name, tensor in pixels.items()})
-            store.append(list(batch), features.float().cpu().numpy())
+        for batch, read in zip(batches, _read_ahead(batches, processor, readers_for(model.device)), strict=True):
+            store.append(list(batch), torch.cat(limit.map(encode, read)).numpy())
             progress.update(len(batch))
 
 
-def _read_ahead(batches: list[dict[str, str]], processor: CaptioningProcessor) -> Iterator[dict[str, Tensor]]:
+def _read_ahead(batches: list[dict[str, str]], processor: CaptioningProcessor, readers: int) -> Iterator[list[Any]]:
     """Decodes the next batch while the backbone works on this one."""
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+    with ThreadPoolExecutor(readers) as pool:
         waiting = None
         for batch in [*batches, {}]:
             started = pool.map(processor.read, batch.values())
             if waiting is not None:
-                yield processor.stack(list(waiting))
+                yield list(waiting)
             waiting = started
 
 

@@ -15,6 +15,7 @@ from dataset_scripts.cache.feature_store import FeatureStore
 from dataset_scripts.cache.features import weights_digest
 from dataset_scripts.cache.location import cache_root
 from modeling_captioning.backbones import quiet_loading
+from modeling_captioning.devices import wants_hub_kernels
 from modeling_captioning.frozen_backbone import frozen_copy
 from modeling_captioning.onednn import suits
 
@@ -65,7 +66,7 @@ def _load_text_tower(backbone: str) -> tuple[Any, Any]:
                 "or give one such as google/siglip2-base-patch16-224."
             )
         tower, report = SiglipTextModel.from_pretrained(
-            backbone, config=config, dtype=torch.float32, output_loading_info=True
+            backbone, config=config, dtype=torch.float32, use_kernels=wants_hub_kernels(), output_loading_info=True
         )
         if report["missing_keys"]:
             raise ValueError(f"The backbone {backbone} lacks its text tower's weights. Choose a complete checkpoint.")

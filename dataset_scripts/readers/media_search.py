@@ -4,13 +4,13 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import xxhash
 
+from caption_common.atomic import new_link
 from dataset_scripts.cache.location import cache_root
 from dataset_scripts.tables.names import has_media_suffix, is_link, split_within, without_media_suffix
 
@@ -161,8 +161,7 @@ def storable_path(path: str) -> str:
         / (xxhash.xxh3_128_hexdigest(path.encode("utf-8", "surrogateescape")) + suffix)
     )
     link.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        link.symlink_to(path)
+    new_link(link, path)
     return str(link)
 
 

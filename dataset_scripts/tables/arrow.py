@@ -43,6 +43,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def read_dataset(dataset: Any, source: str) -> Table:
+    refuse_transform(dataset)
     # In Arrow format nothing is decoded, so media keeps its bytes and clips need no torchcodec.
     return _table(source, "datasets", dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features.to_dict())
 
@@ -130,3 +131,11 @@ def _text_if_any(content: bytes) -> str | bytes:
         return content.decode("utf-8")
     except UnicodeDecodeError:
         return content[:60]
+
+
+def refuse_transform(dataset: Any) -> None:
+    if dataset.format["type"] == "custom":
+        raise ValueError(
+            "The data set has a transform from with_transform or set_transform, which would not run at each step: "
+            "captions are read once, and features are cached. Apply it with map, or drop it with with_format(None)."
+        )

@@ -105,7 +105,7 @@ def test_the_loss_is_the_models_own_on_the_caption_and_its_end_alone(stock_folde
             inputs = processor(text=f"{asked} {caption}<end_of_utterance>", images=[picture], return_tensors="pt")
             ids, start = inputs["input_ids"], len(processor(text=asked, images=[picture])["input_ids"][0])
         else:
-            first, last = {"blip": (5, 3), "git": (2, 3), "encoder-decoder": (0, 0)}[family]
+            first, last = {"blip": (len(processor.tokenizer), 3), "git": (2, 3), "encoder-decoder": (0, 0)}[family]
             words = [
                 processor.tokenizer.encode(text, add_special_tokens=False) for text in ("a red", f"a red {caption}")
             ]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,5 +114,13 @@ class Adapter(ABC):
     @abstractmethod
     def load_checkpoint(self, folder: Path) -> None: ...
 
+    def joining_a_trainer(self) -> AbstractContextManager[Any]:
+        """Holds while `Trainer` inspects the model."""
+        return nullcontext()
+
+    def require_pushable(self) -> None:  # noqa: B027
+        """Refuses a model that nobody could load from the Hub."""
+
     def push(self, repo_id: str, **options: Any) -> Any:
+        self.require_pushable()
         return upload_saved(self.save, repo_id, **options)

@@ -16,6 +16,7 @@ from model_cards.record import attach_record, record_of
 from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.decoding_options import describe_decoding, resolve_options, set_decoding
 from modeling_captioning.decoding_tags import count_tags
+from modeling_captioning.memory import FEATURES_ADVICE, BatchLimit
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 from trainers.adapters.base import Adapter, Rollouts, Tensors
@@ -68,13 +69,16 @@ class CaptionerAdapter(Adapter):
             count = _STATISTICS_VECTORS // getattr(config, "grid_size", 1) ** 2
         else:
             count = _STATISTICS_PIXEL_INPUTS
-        vectors = []
-        for chunk in torch.linspace(0, len(rows) - 1, min(max(count, 32), len(rows))).round().long().split(32):
-            inputs = {name: tensor.to(self.model.device) for name, tensor in rows.inputs(chunk.tolist()).items()}
+
+        def vectors_of(part: list[int]) -> Tensor:
+            inputs = {name: tensor.to(self.model.device) for name, tensor in rows.inputs(part).items()}
             features = inputs["features"] if "features" in inputs else self.model.encode(**inputs)
             features, mask = self.model.as_decoder_reads(features, inputs.get("feature_mask"))
-            vectors.append(features.flatten(0, -2) if mask is None else features[mask])
-        self.model.standardizer.fit(torch.cat(vectors))
+            return features.flatten(0, -2) if mask is None else features[mask]
+
+        chosen = torch.linspace(0, len(rows) - 1, min(max(count, 32), len(rows))).round().long().tolist()
+        limit = BatchLimit("Computing features", FEATURES_ADVICE, size=32)
+        self.model.standardizer.fit(torch.cat(limit.map(vectors_of, chosen)))
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         return list(self.model.encoder.parameters())

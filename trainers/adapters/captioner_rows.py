@@ -37,6 +37,7 @@ class CaptionerRows(Rows):
         is_frozen = not any(weight.requires_grad for weight in model.encoder.parameters())
         is_cached = is_frozen and not model.config.stored_features
         self.features = cached_features(self.files, model, self.processor, PartialState()) if is_cached else None
+        self.decodes_media = not is_frozen
         if model.config.stored_features:
             self._require_width(model.config.feature_size)
 

@@ -42,6 +42,7 @@ class EnsembleAdapter:
 class EnsembleRows:
     def __init__(self, members: list[Any]) -> None:
         self.members, self.captions = members, members[0].captions
+        self.decodes_media = any(member.decodes_media for member in members)
 
     def __len__(self) -> int:
         return len(self.captions)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from datasets import Dataset
 from torch import Tensor
 
 from dataset_scripts.stored_features.locators import has_stored_features
+from dataset_scripts.tables.arrow import refuse_transform
+from modeling_captioning.devices import readers_for
 from modeling_captioning.processing_captioning import IGNORED
 
 logger = logging.getLogger(__name__)
@@ -24,6 +27,7 @@ class Rows(ABC):
     """A data set as one model reads it: each row's media, and the labels of its captions."""
 
     object_counts: Tensor | None = None
+    decodes_media = True  # Whether `inputs` is slow enough to be worth a data loader's workers.
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
@@ -65,10 +69,21 @@ class Examples(torch.utils.data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         """A whole batch: a data loader asks for its examples in one call."""
         rows, captions = zip(*(self.examples[index] for index in indices), strict=True)
-        batch = {"rows": list(rows), "captions": sum(map(len, captions)), "inputs": self.rows.inputs(rows)}
+        batch: Batch = {"examples": list(indices), "rows": list(rows), "captions": sum(map(len, captions))}
+        batch["inputs"] = self.rows.inputs(rows)
         if self.with_targets and batch["captions"]:
             batch["targets"] = self.rows.targets(rows, captions)
         return batch
+
+    def part_of(self, batch: Batch, indices: list[int]) -> Batch:
+        """A part is read again: only the model knows which of its tensors' rows belong to an input."""
+        return batch if indices == batch["examples"] else self.__getitems__(indices)
+
+
+def workers_for(rows: Rows, device: torch.device) -> int:
+    """Workers that start afresh would run a user's script again, so only forked ones are used unasked."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return readers_for(device) if device.type != "cpu" and rows.decodes_media and method == "fork" else 0
 
 
 def already_batched(batch: Any) -> Batch:
@@ -95,6 +110,7 @@ def require_columns(dataset: Dataset, split: str) -> None:
             f"The {split} data must be one split of what dataset_scripts.load_captions returns, with the columns id, "
             'file and captions: for example load_captions(source)["train"].'
         )
+    refuse_transform(dataset)
 
 
 def require_fitting_inputs(model: Any, data: Any) -> None:

@@ -14,6 +14,8 @@ from trainers.text.bridge import TextBridge
 
 
 class TextRows(CaptionerRows):
+    decodes_media = False
+
     def _open_inputs(self, model: Any) -> None:
         self.bridge = TextBridge.from_bytes(model.text_bridge())
 

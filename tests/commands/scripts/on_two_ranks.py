@@ -4,9 +4,17 @@ import json
 import sys
 from pathlib import Path
 
+import torch
+
 from dataset_scripts import load_captions
 from dataset_scripts.cache.features import weights_digest
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
+
+
+def run_short_of_memory(model, args, inputs):
+    if model.training and len(inputs["features"]) > 4:
+        raise torch.OutOfMemoryError
+
 
 data, folder, report = load_captions(sys.argv[1]), Path(sys.argv[2]), {}
 for kind in ("lstm", "mlaic", "transformer"):
@@ -21,6 +29,8 @@ for kind in ("lstm", "mlaic", "transformer"):
         per_device_eval_batch_size=4,
     )
     trainer = CaptionTrainer(folder / kind, args, train_dataset=data["train"])
+    if args.process_index == 1:  # One rank alone has to split its batches.
+        trainer.model.register_forward_pre_hook(run_short_of_memory, with_kwargs=True)
     trainer.train()
     trainer.save_model()
     predicted = trainer.predict(data["validation"])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from model_cards.record import description_files, record_in
+from modeling_captioning.devices import wants_hub_kernels
 from modeling_captioning.losses import target_log_probs
 from modeling_captioning.modeling_base import CaptionerOutput
 from modeling_captioning.processing_captioning import IGNORED
@@ -46,7 +47,9 @@ class StockCaptioner(Adapter):
             prompt that this package last trained the model with.
         image_processor: Settings to change in the image processor, such as `{"do_image_splitting": False}`.
         lora_rank: Train LoRA adapters of this rank, and not the weights themselves.
-        merge_lora: Save the whole model, and not only its adapters. True unless it came with adapters.
+        merge_lora: Save the whole model, and not only its adapters. True unless it came with adapters, or is quantised.
+        frozen_weights: Under LoRA, how the other weights are loaded: float32, bfloat16 or 4bit.
+        num_frames: Of a clip, for a model that reads clips. By default its own number, or 8.
         train_backbone: Also train the vision tower.
         max_caption_length: Tokens of a caption. By default, what keeps 99% of the training captions whole.
         dtype, hub_options: For loading.
@@ -61,6 +64,8 @@ class StockCaptioner(Adapter):
         image_processor: dict[str, Any] | None = None,
         lora_rank: int | None = None,
         merge_lora: bool | None = None,
+        frozen_weights: str | None = None,
+        num_frames: int | None = None,
         train_backbone: bool = False,
         max_caption_length: int | None = None,
         dtype: Any = torch.float32,
@@ -69,12 +74,19 @@ class StockCaptioner(Adapter):
         source = model if isinstance(model, str | Path) else getattr(model, "name_or_path", "")
         self._description = read_description(source, **hub_options)
         self._record = record_in(self._description, source)
-        model = load_stock_model(source, dtype, **hub_options) if model is source else model
+        earlier = self._record.get("model", {})
+        if model is source:
+            # Adapters have learnt to make up for the rounding of the weights beneath them.
+            frozen_weights = frozen_weights or ("4bit" if earlier.get("frozen_weights") == "4bit" else None)
+            model = load_stock_model(source, dtype, frozen_weights, **hub_options)
+        elif frozen_weights:
+            raise ValueError("frozen_weights applies when a model is loaded. Give its folder or Hub id.")
         self._peft = model if hasattr(model, "get_base_model") else None
         self.model = model.get_base_model() if self._peft else model
-        earlier = self._record.get("model", {})
         with refusing(self.model):
             _require_captioner(self.model)
+        if self.model.use_kernels and not wants_hub_kernels():
+            self.model.reset_kernels()
         self._name = earlier.get("base_model") or source_name(self.model)
         self.processor = ProcessorPair(*processor) if isinstance(processor, tuple) else processor
         self.processor = self.processor or load_processor(source, **hub_options)
@@ -84,12 +96,20 @@ class StockCaptioner(Adapter):
             self.prompter = prompter_for(
                 self.model, self.processor, earlier.get("prompt") if prompt is None else prompt
             )
+            if frames := num_frames or (earlier and earlier.get("num_frames", 1)):
+                self.prompter.use_frames(frames)
+        self._trained_on_clips = earlier.get("trained_on_clips", False)
         self.policy = Policy(self.model, self.prompter)
         self.max_caption_length = max_caption_length or earlier.get("max_caption_length")
         self._chosen_decoding = {"max_new_tokens": max_caption_length + 1} if max_caption_length else {}
-        self.merge_lora = not self._peft if merge_lora is None else merge_lora
+        self._is_quantised = getattr(self.model, "is_quantized", False)
+        if merge_lora and self._is_quantised:
+            raise ValueError("Adapters cannot be merged into quantised weights without loss. Leave out --merge-lora.")
+        self.merge_lora = not (self._peft or (lora_rank and self._is_quantised)) if merge_lora is None else merge_lora
         self._tower = find_tower(self.model)
         self._choose_trained_weights(lora_rank, train_backbone)
+        if frozen_weights not in (None, "float32") and not self._peft:
+            raise ValueError(f"Weights in {frozen_weights} are too coarse to be trained themselves. Add a LoRA rank.")
         self._tower_memory = self._tower and TowerMemory(self._tower)
         self._dropout = DropoutSwitch(self.model)
         self.start = "lora" if self._peft else "pretrained"
@@ -127,6 +147,8 @@ class StockCaptioner(Adapter):
         return StockRows(dataset, self.prompter, self.max_caption_length)
 
     def prepare_for(self, rows: Any) -> None:
+        rows.require_spellable()
+        self._trained_on_clips = rows.has_clips
         rows.max_caption_length = self.max_caption_length = self.max_caption_length or length_limit(
             rows.caption_lengths()
         )
@@ -243,7 +265,13 @@ class StockCaptioner(Adapter):
         """The loss is that of each input's first reference: each further one would cost as much as its caption."""
         return inputs, targets and {"labels": targets["labels"][:, :1]}
 
+    @property
+    def _frozen_weights(self) -> str:
+        is_4bit = getattr(self.model, "is_loaded_in_4bit", False)
+        return "4bit" if is_4bit else str(self.model.dtype).removeprefix("torch.")
+
     def facts(self) -> dict[str, Any]:
+        frames = self.prompter.num_frames
         return {
             "architecture": self.model.config.model_type,
             "base_model": self._name,
@@ -253,6 +281,9 @@ class StockCaptioner(Adapter):
             "parameters": self.model.num_parameters(),
             "trained_parameters": self.model.num_parameters(only_trainable=True),
             **({"lora_rank": self._lora_rank, "adapter_only": not self.merge_lora} if self._peft else {}),
+            **({"frozen_weights": self._frozen_weights} if self._peft else {}),
+            **({"num_frames": frames, "trained_on_clips": self._trained_on_clips} if frames > 1 else {}),
+            **({"forces_first_token": True} if self.prompter.opening else {}),
             "max_caption_length": self.max_caption_length,
             "decoding": decoding.describe(self.model.generation_config),
         }
@@ -271,13 +302,21 @@ class StockCaptioner(Adapter):
         self.model.generation_config = decoding.savable(self.model.generation_config)
         write_folder(Path(folder), self.model, self.processor, self._description, self._peft, self.merge_lora)
 
-    def push(self, repo_id: str, **options: Any) -> Any:
+    @contextmanager
+    def joining_a_trainer(self) -> Iterator[None]:
+        """`Trainer` refuses a quantised model unless it sees adapters, and it is not shown their wrapper."""
+        self.model._hf_peft_config_loaded = bool(self._peft)
+        try:
+            yield
+        finally:
+            self.model._hf_peft_config_loaded = False
+
+    def require_pushable(self) -> None:
         if not self.merge_lora and Path(self.model.name_or_path).is_dir():
             raise ValueError(
                 "These adapters need a base model that is a folder of this machine. Push that model first and train "
                 "from its Hub id, or merge the adapters into it."
             )
-        return super().push(repo_id, **options)
 
     def _trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from modeling_captioning.backbones import optional_file, portable_name
-from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME
+from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME, follow_umask
 from trainers.adapters.stock import lora
 
 
@@ -32,6 +32,7 @@ def write_folder(
     else:
         _forget_paths(model.config)
         (model if adapted is None else lora.merged(adapted)).save_pretrained(folder)
+    follow_umask(folder)
     processor.save_pretrained(folder)
     for name, content in description.items():
         (folder / name).write_bytes(content)

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+# Other subclasses of Linear are not called, but read for their weight.
+_ADAPTED_LAYERS = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
+
 
 def require_peft() -> Any:
     try:
@@ -27,10 +30,10 @@ def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None) -> Any
     layers = {
         name: part
         for name, part in model.named_modules()
-        if type(part) in (nn.Linear, Conv1D)
+        if type(part).__name__ in _ADAPTED_LAYERS
         and part not in spared
         and id(part.weight) not in embeddings
-        and not (type(part) is nn.Linear and part.out_features == vocabulary)
+        and not (isinstance(part, nn.Linear) and part.out_features == vocabulary)
     }
     transposed = any(isinstance(part, Conv1D) for part in layers.values())
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)

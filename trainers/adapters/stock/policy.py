@@ -71,7 +71,7 @@ class Policy:
             mask = inputs.get("attention_mask", torch.ones_like(context))
             arguments["attention_mask"] = functional.pad(mask, (0, steps - 1), value=1)
             for name in (name for name in inputs if name.endswith("token_type_ids")):
-                arguments[name] = functional.pad(inputs[name], (0, steps - 1))
+                arguments[name] = functional.pad(inputs[name], (0, steps - 1), value=self.prompter.caption_token_type)
             if "position_ids" in self._accepted and not mask.all():
                 arguments["position_ids"] = self.model._prepare_position_ids_for_generation(
                     arguments[ids_name], dict(arguments)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from modeling_captioning.memory import is_shortage
 from modeling_captioning.processing_captioning import IGNORED
 from trainers.adapters.stock.policy import Policy
 from trainers.adapters.stock.prompts import Tensors
@@ -22,7 +23,7 @@ def refusing(model: Any) -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, torch.OutOfMemoryError) or is_shortage(error):
             raise
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise ValueError(f"Cannot use this {type(model).__name__} as a captioner: {reason}.") from error

@@ -8,10 +8,15 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from modeling_captioning.backbones import clip_length
+from modeling_captioning.media import read_frames
+
 DEFAULT_CHAT_PROMPT = "Describe this picture in one short sentence."
-_ANSWER = "Zzyzx"
+_ANSWER, _USUAL_FRAMES = "Zzyzx", 8
+_CAPTION_TASKS = {"florence2": "<CAPTION>", "paligemma": "caption en"}
 
 Tensors = dict[str, Tensor]
+Media = Image.Image | list[Image.Image]  # A picture, or the frames of a clip.
 
 
 class Prompter:
@@ -20,14 +25,18 @@ class Prompter:
     Attributes:
         end_tokens: Any of these ends a caption. Training captions end with the first.
         family: Its name in a training record.
+        num_frames: Of a clip. With 1, a clip is its middle frame.
+        caption_token_type: What `token_type_ids` holds for a caption's tokens.
     """
 
     family = "processor"
+    num_frames, caption_token_type = 1, 0
     # What stands between the prompt and the caption, after the prompt's last character.
     _anchor = _lead = ""
 
     def __init__(self, model: PreTrainedModel, processor: Any, prompt: str | None) -> None:
-        self.processor, self.tokenizer, self.prompt = processor, processor.tokenizer, prompt or ""
+        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.prompt = _CAPTION_TASKS.get(model.config.model_type, "") if prompt is None else prompt
         self.ids_name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
         self._start = _first_given(
             model.generation_config.decoder_start_token_id,
@@ -36,18 +45,37 @@ class Prompter:
             self.tokenizer.bos_token_id,
             self.tokenizer.cls_token_id,
         )
+        # A decoder of BART's kind, such as Florence-2's, has learnt to write <s> before any text.
+        forced = model.generation_config.forced_bos_token_id
+        self.opening = [forced] if model.config.is_encoder_decoder and forced in special_tokens(self.tokenizer) else []
         ends = _first_given(model.generation_config.eos_token_id, self.tokenizer.eos_token_id, [])
         self.end_tokens: list[int] = list(ends) if isinstance(ends, Sequence) else [ends]
 
-    def inputs(self, pictures: list[Image.Image]) -> Tensors:
-        """What the model's own `generate` takes."""
-        return self._process(pictures, self.prompt)
+    def use_frames(self, count: int) -> None:
+        if count not in (1, self.num_frames):
+            reads = f"clips as exactly {self.num_frames} frames" if self.num_frames > 1 else "pictures, not clips"
+            raise ValueError(f"it reads {reads}; leave out --num-frames")
+        self.num_frames = count
 
-    def _process(self, images: list[Any], text: str, **options: Any) -> Tensors:
+    def read(self, source: Any) -> Media:
+        frames = read_frames(source, self.num_frames)
+        return frames if frames[1:] else frames[0]
+
+    def as_clip(self, media: Media) -> list[Image.Image]:
+        return media if isinstance(media, list) else [media] * self.num_frames
+
+    def inputs(self, media: Sequence[Media]) -> Tensors:
+        """What the model's own `generate` takes."""
+        inputs = self._process(self.prompt, len(media), images=media)
+        if self.opening:
+            inputs[self.ids_name] = torch.tensor([[self._start, *self.opening]] * len(media))
+        return inputs
+
+    def _process(self, text: str, count: int, **options: Any) -> Tensors:
         self.tokenizer.padding_side = "left"
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        batch = self.processor(images=images, text=[text] * len(images), padding=True, return_tensors="pt", **options)
-        return dict(batch)
+        batch = self.processor(text=[text] * count, padding=True, return_tensors="pt", **options)
+        return {name: value for name, value in batch.items() if name != "labels"}
 
     def context(self, inputs: Tensors) -> Tensor:
         """The tokens that the decoder has read when it writes a caption's first."""
@@ -59,7 +87,8 @@ class Prompter:
         """For a generation config."""
         start = "bos_token_id" if self.ids_name == "input_ids" else "decoder_start_token_id"
         ends = self.end_tokens if self.end_tokens[1:] else self.end_tokens[0]
-        return {start: self._start, "eos_token_id": ends, "pad_token_id": pad_token}
+        forced = {"forced_bos_token_id": self.opening[0]} if self.opening else {}
+        return {start: self._start, "eos_token_id": ends, "pad_token_id": pad_token, **forced}
 
     def token_ids(self, caption: str) -> list[int]:
         """A caption's tokens as they come out after the prompt, whose last character can change the first."""
@@ -71,25 +100,52 @@ class Prompter:
         return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
 
+class PaliGemmaPrompter(Prompter):
+    """Tokens of type 0, the picture and the prompt, see each other in both directions. A caption's must not."""
+
+    caption_token_type = 1
+
+    def inputs(self, media: Sequence[Media]) -> Tensors:
+        return self._process("<image>" + self.prompt.replace("<image>", ""), len(media), images=media)
+
+
 class ChatPrompter(Prompter):
-    """The caption is the assistant's answer to a picture and a request."""
+    """The caption is the assistant's answer to a picture or a clip, and a request."""
 
     family = "chat"
 
     def __init__(self, model: PreTrainedModel, processor: Any, prompt: str | None) -> None:
         super().__init__(model, processor, prompt or DEFAULT_CHAT_PROMPT)
-        request = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": self.prompt}]}
         answer = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
-        self._text = processor.apply_chat_template([request], add_generation_prompt=True, tokenize=False)
-        before, _, after = processor.apply_chat_template([request, answer], tokenize=False).rpartition(_ANSWER)
-        self._anchor, self._lead = self._text[-1:], before[len(self._text) :] if before.startswith(self._text) else ""
+        chat = processor.apply_chat_template([self._request("image"), answer], tokenize=False)
+        asked, (before, _, after) = self._asking("image"), chat.rpartition(_ANSWER)
+        self._anchor, self._lead = asked[-1:], before[len(asked) :] if before.startswith(asked) else ""
         closing = self.tokenizer(after, add_special_tokens=False)["input_ids"]
         marks = [token for token in closing if token in special_tokens(self.tokenizer)]
         self.end_tokens = list(dict.fromkeys(marks[:1] + self.end_tokens))
+        self._reads_clips = getattr(processor, "video_processor", None) is not None
+        self.num_frames = _USUAL_FRAMES if self._reads_clips else 1
 
-    def inputs(self, pictures: list[Image.Image]) -> Tensors:
-        has_start = self.tokenizer.bos_token and self._text.startswith(self.tokenizer.bos_token)
-        return self._process([[picture] for picture in pictures], self._text, add_special_tokens=not has_start)
+    def _request(self, kind: str) -> dict[str, Any]:
+        return {"role": "user", "content": [{"type": kind}, {"type": "text", "text": self.prompt}]}
+
+    def _asking(self, kind: str) -> str:
+        return self.processor.apply_chat_template([self._request(kind)], add_generation_prompt=True, tokenize=False)
+
+    def use_frames(self, count: int) -> None:
+        self.num_frames = count if self._reads_clips else 1
+        super().use_frames(count)
+
+    def inputs(self, media: Sequence[Media]) -> Tensors:
+        options: dict[str, Any] = {"images": [[picture] for picture in media]}
+        if any(isinstance(one, list) for one in media):
+            count = self.num_frames
+            timing = {"total_num_frames": count, "fps": 1, "duration": count, "frames_indices": list(range(count))}
+            clips = [self.as_clip(one) for one in media]
+            options = {"videos": clips, "video_metadata": [dict(timing) for _ in clips], "do_sample_frames": False}
+        text = self._asking("video" if "videos" in options else "image")
+        has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        return self._process(text, len(media), add_special_tokens=not has_start, **options)
 
 
 class PrefixPrompter(Prompter):
@@ -102,13 +158,18 @@ class PrefixPrompter(Prompter):
         self._anchor, self._lead = self.prompt[-1:], " " if self.prompt else ""
         if not self.end_tokens and self.tokenizer.sep_token_id is not None:
             self.end_tokens = [self.tokenizer.sep_token_id]
+        encoder = getattr(model.config, "encoder", None)
+        self.num_frames = getattr(model.config, "num_image_with_embedding", None) or clip_length(encoder) or 1
 
-    def inputs(self, pictures: list[Image.Image]) -> Tensors:
-        pixels = self.processor.image_processor(pictures, return_tensors="pt")["pixel_values"]
-        return {"pixel_values": pixels, self.ids_name: torch.tensor([self._prefix()] * len(pictures))}
+    def inputs(self, media: Sequence[Media]) -> Tensors:
+        frames = [frame for one in media for frame in self.as_clip(one)]
+        pixels = self.processor.image_processor(frames, return_tensors="pt")["pixel_values"]
+        leading = (len(media), self.num_frames) if self.num_frames > 1 else (len(media),)
+        pixels = pixels.reshape(*leading, *pixels.shape[-3:])
+        return {"pixel_values": pixels, self.ids_name: torch.tensor([self._prefix()] * len(media))}
 
     def _prefix(self) -> list[int]:
-        return [self._start, *self._tokens(self.prompt)]
+        return [self._start, *self.opening, *self._tokens(self.prompt)]
 
 
 class BlipPrompter(PrefixPrompter):
@@ -127,7 +188,12 @@ class BlipPrompter(PrefixPrompter):
         return inputs["input_ids"][:, :-1]
 
 
-_BY_MODEL_TYPE = {"blip": BlipPrompter, "git": PrefixPrompter, "vision-encoder-decoder": PrefixPrompter}
+_BY_MODEL_TYPE = {
+    "blip": BlipPrompter,
+    "git": PrefixPrompter,
+    "vision-encoder-decoder": PrefixPrompter,
+    "paligemma": PaliGemmaPrompter,
+}
 
 
 def prompter_for(model: PreTrainedModel, processor: Any, prompt: str | None) -> Prompter:
@@ -136,7 +202,7 @@ def prompter_for(model: PreTrainedModel, processor: Any, prompt: str | None) -> 
     if not prompter.end_tokens:
         raise ValueError("neither its generation config nor its tokenizer names a token that ends a text")
     for token in special_tokens(processor.tokenizer).values():
-        if token in (prompt or "") and type(prompter) is not Prompter:
+        if token in (prompt or "") and prompter.family != Prompter.family:
             raise ValueError(f"the prompt holds {token}, a special token of the model; leave it out")
     return prompter
 

@@ -1,0 +1,71 @@
+"""A run's repository on the Hub: what each stage pushes to it, and resuming from it on another machine."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import HubStrategy
+
+from captioner.pushing import check_can_push, push_folder
+from captioner.runs.defaults import defaults_of
+from captioner.runs.folder import RunFolder
+from captioner.runs.identity import differences
+from captioner.runs.settings import Settings
+from trainers.hub_checkpoints import POINTER_NAME, HubCheckpoints
+
+
+class RunRepository:
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+        self.folder, given = folder, settings.xe
+        self.private = given.get("hub_private_repo")
+        name = given.get("hub_model_id") or folder.path.resolve().name
+        self.checkpoints = HubCheckpoints(
+            check_can_push(name, self.private, given.get("hub_token")),
+            HubStrategy(given.get("hub_strategy", "every_save")).value,
+            given.get("hub_always_push", False),
+            given.get("hub_token"),
+            given.get("hub_revision"),
+        )
+        is_wanted = self.checkpoints.keeps_checkpoints and folder.saved_identity() is None
+        pointer = self.checkpoints.latest() if is_wanted else None
+        self._pointer = pointer if pointer and "run" in pointer else None
+
+    @property
+    def unfinished_run(self) -> dict[str, Any] | None:
+        """The identity and the defaults of a run that has pushed checkpoints, but not its last."""
+        pointer = self._pointer
+        return pointer["run"] if pointer and not (pointer["is_last_stage"] and pointer["is_last_step"]) else None
+
+    def refuse_other_run(self, identity: dict[str, Any]) -> None:
+        if (pushed := self.unfinished_run) and (changes := differences(pushed, identity, defaults_of(pushed))):
+            raise FileExistsError(
+                f"{self.checkpoints.repo_id} holds the checkpoints of another run: {'; '.join(changes)}. Give that "
+                f"run's settings and data to resume it, choose another --hub-model-id, or delete {POINTER_NAME} there."
+            )
+
+    def fetch_run(self, identity: dict[str, Any], settings: Settings) -> None:
+        """Fills an empty folder from the repository, if that holds this run."""
+        pointer = self._pointer
+        if not pointer or differences(pointer["run"], identity, defaults_of(pointer["run"])):
+            return
+        if self.unfinished_run or pointer["run"]["defaults"] == json.loads(json.dumps(settings.defaults)):
+            earlier = settings.stages[: settings.stages.index(pointer["stage"])]
+            for name in earlier:
+                self.checkpoints.pull(name, self.folder.stage_model(name))
+            self.checkpoints.pull_checkpoint(pointer, self.folder.checkpoints / pointer["stage"])
+
+    def for_stage(self, objective: str, settings: Settings, run: dict[str, Any]) -> HubCheckpoints:
+        """Each stage counts its steps from 0, so its checkpoints go where its model lies in the output folder."""
+        is_last, earlier = objective == settings.stages[-1], settings.stages[: settings.stages.index(objective)]
+        identity = {part: run[part] for part in ("settings", "data", "defaults")}
+        return replace(
+            self.checkpoints,
+            place="" if is_last else f"{objective}/",
+            stage_models=[self.folder.stage_model(name) for name in earlier],
+            note={"stage": objective, "is_last_stage": is_last, "run": identity},
+        )
+
+    def push_model(self, folder: Path) -> str:
+        hub = self.checkpoints
+        return push_folder(folder, hub.repo_id, self.private, hub.token, hub.revision)

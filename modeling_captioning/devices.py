@@ -1,0 +1,31 @@
+"""What differs between a CPU and an accelerator."""
+
+import os
+
+import torch
+
+_MOST_READERS = 8
+
+
+def best_device() -> torch.device:
+    """Under a launcher, each process gets an accelerator of its own."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0))) if accelerator else torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"the CPU, with {torch.get_num_threads()} thread(s)"
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def readers_for(device: torch.device) -> int:
+    """How many pictures to decode at once. An accelerator leaves all cores free, whatever torch was given."""
+    if device.type == "cpu":
+        return min(_MOST_READERS, torch.get_num_threads())
+    return max(1, min(_MOST_READERS, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def wants_hub_kernels() -> bool:
+    """By default transformers would download code for CUDA, and again at each switch between `train` and `eval`."""
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")

@@ -1,0 +1,140 @@
+import json
+import shutil
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from transformers import TrainerCallback
+
+from modeling_captioning import pipeline
+from trainers import CaptionTrainer, CaptionTrainingArguments
+
+KILLED_AFTER_A_PUSH = """
+import os, sys
+from caption_cli.main import main
+from trainers.hub_checkpoints import HubCheckpoints
+
+push = HubCheckpoints.push
+
+def push_and_die(self, adapter, checkpoint, **options):
+    push(self, adapter, checkpoint, **options)
+    if checkpoint.match("gpc/checkpoint-2"):
+        self.wait()
+        os._exit(9)
+
+HubCheckpoints.push = push_and_die
+main(sys.argv[1:])
+"""
+
+
+class CrashAfterStep2(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2:
+            raise SystemError
+
+
+@pytest.fixture
+def make_trainer(hub, tiny_model_folder, shapes, tmp_path):
+    def make(folder, callbacks=None, **settings):
+        settings = {"push_to_hub": True, "hub_model_id": "user/run", "max_steps": 3, "save_steps": 1, **settings}
+        args = CaptionTrainingArguments(str(tmp_path / folder), **settings)
+        return CaptionTrainer(tiny_model_folder, args, train_dataset=shapes["train"], callbacks=callbacks)
+
+    return make
+
+
+def folders_in(hub):
+    return {name.rpartition("/")[0] for name in hub.files("user/run")}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "pushed"),
+    [
+        ("end", set()),
+        ("every_save", {""}),
+        ("checkpoint", {"", "last-checkpoint"}),
+        ("all_checkpoints", {"", "checkpoint-1", "checkpoint-2"}),
+    ],
+)
+def test_each_strategy_pushes_what_trainer_would(hub, make_trainer, shapes, strategy, pushed):
+    crashed = make_trainer("first", [CrashAfterStep2()], hub_strategy=strategy)
+    with pytest.raises(SystemError):
+        crashed.train()
+    assert folders_in(hub) == pushed
+    if pushed:
+        torch.testing.assert_close(pipeline("user/run").model.state_dict(), crashed.model.state_dict())
+    if pushed - {""}:
+        resumed, unbroken = make_trainer("second", hub_strategy=strategy), make_trainer("third", push_to_hub=False)
+        resumed.train(resume_from_checkpoint=True)
+        unbroken.train()
+        torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("always", "steps"), [(False, [1, 3]), (True, [1, 2, 3])])
+def test_training_does_not_wait_for_a_slow_upload(make_trainer, always, steps):
+    begun, trained, uploaded = threading.Event(), threading.Event(), []
+
+    class Watch(TrainerCallback):
+        def on_save(self, *_, **__):
+            begun.wait(60)
+
+        def on_train_end(self, *_, **__):
+            assert not uploaded
+            trained.set()
+
+    trainer = make_trainer("run", [Watch()], hub_strategy="checkpoint", hub_always_push=always)
+    trainer.hub._upload = lambda _, step: (begun.set(), trained.wait(60), uploaded.append(step))
+    trainer.train()
+    assert uploaded == steps
+
+
+def test_a_failed_upload_never_stops_training(hub, make_trainer, tmp_path, caplog):
+    class Mend(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            trainer.hub.wait()
+            hub.refuses_commits = False
+
+    trainer, hub.refuses_commits = make_trainer("run", [Mend()], hub_strategy="all_checkpoints"), True
+    assert trainer.train().global_step == 3
+    assert caplog.text.count("could not be pushed, and training goes on") == 3
+    assert folders_in(hub) == {""} and not list((tmp_path / "run").glob(".*"))
+
+
+def test_a_killed_command_resumes_from_the_hub_alone(hub, captioner, python, small, shapes_folder, tmp_path):
+    flags = ["train", *small(), "--data", shapes_folder, "--max-steps", 4, "--save-steps", 2, "--kl-weight", 0.1]
+    flags += ["--no-keep-best-model"]
+    pushing = ["--push-to-hub", "--hub-model-id", "run", "--hub-strategy", "all_checkpoints"]
+    pushing += ["--hub-token", "hf_stand_in"]
+    killed = python("-c", KILLED_AFTER_A_PUSH, *flags, *pushing, "--output-dir", tmp_path / "first")
+    assert killed.returncode == 9, killed.stderr
+    shutil.rmtree(tmp_path / "first")
+    assert folders_in(hub) == {"", "xe", "xe/checkpoint-2", "xe/checkpoint-4", "checkpoint-2"}
+    for name, content in hub.files("user/run").items():
+        assert not name.endswith((".png", ".bin"))
+        assert b"hf_stand_in" not in content and str(tmp_path.parent).encode() not in content, name
+
+    other = captioner(*flags, *pushing, "--output-dir", tmp_path / "second", "--seed", 1)
+    assert other.status == 2 and "holds the checkpoints of another run" in other.err
+    resumed = captioner(*flags, *pushing, "--output-dir", tmp_path / "second")
+    assert resumed.status == 0 and "Fetching checkpoint-2" in resumed.err and "XE step" not in resumed.err
+    assert captioner(*flags, "--output-dir", tmp_path / "unbroken").status == 0
+    torch.testing.assert_close(
+        safetensors.torch.load(hub.files("user/run")["model.safetensors"]),
+        safetensors.torch.load_file(tmp_path / "unbroken/model.safetensors"),
+        rtol=0,
+        atol=0,
+    )
+    assert len(json.loads(hub.files("user/run")["training_record.json"])["stages"]) == 2
+    # That run is finished, so the repository is free for another.
+    assert "XE step" in captioner(*flags, *pushing, "--output-dir", tmp_path / "third", "--seed", 1).err
+
+
+def test_a_pointer_of_version_1_is_read_and_a_strange_one_is_refused(hub, make_trainer):
+    checkpoints, pointer = make_trainer("run").hub, {"format_version": 1, "path": "checkpoint-2", "step": 2}
+    hub.files("user/run")["latest_checkpoint.json"] = json.dumps(pointer | {"is_last_step": False}).encode()
+    assert checkpoints.latest().items() >= pointer.items()
+    for change in ({"format_version": 2}, {"path": "../checkpoint-2"}):
+        hub.files("user/run")["latest_checkpoint.json"] = json.dumps(pointer | change).encode()
+        with pytest.raises(ValueError, match="damaged or of a newer format"):
+            checkpoints.latest()

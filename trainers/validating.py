@@ -1,0 +1,125 @@
+"""A trainer that validates by writing captions, and remembers the model whose captions were best."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import EvalLoopOutput, EvalPrediction
+
+from caption_metrics.tokenizers import suggest_tokenizer
+from modeling_captioning.memory import BatchLimit
+from trainers.adapters.rows import Rows, require_columns, with_captions, workers_for
+from trainers.splitting import SplittingTrainer
+from trainers.stage_record import validation_summary
+from trainers.validation import FEW_INPUTS, VALIDATION_ADVICE, Validation, validate, validation_loader
+
+_LOADER_OPTIONS = ("pin_memory", "prefetch_factor", "persistent_workers", "multiprocessing_context", "in_order")
+
+
+class ValidatingTrainer(SplittingTrainer):
+    eval_dataset: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._validation_limit = BatchLimit("Validation", VALIDATION_ADVICE)
+        self._validations: dict[str, tuple[Validation, Rows]] = {}  # The latest, by the prefix of their metrics.
+        if isinstance(self.eval_dataset, dict):
+            self.eval_dataset = {name: with_captions(rows, "validation") for name, rows in self.eval_dataset.items()}
+            metric = (self.args.metric_for_best_model or "").removeprefix("eval_")
+            if metric and not any(metric.startswith(f"{name}_") for name in self.eval_dataset):
+                self.args.metric_for_best_model = f"{next(iter(self.eval_dataset))}_{metric}"
+        elif self.eval_dataset is not None:
+            self.eval_dataset = with_captions(self.eval_dataset, "validation")
+
+    @cached_property
+    def _validation_rows(self) -> dict[str | None, Rows]:
+        if self.eval_dataset is None:
+            raise ValueError("Evaluation needs an eval_dataset.")
+        named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {None: self.eval_dataset}
+        return {name: self.adapter.encode(dataset) for name, dataset in named.items()}
+
+    @cached_property
+    def _scoring_tokenizer(self) -> str:
+        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        dataset = next(iter(sets)) if self.train_dataset is None else self.train_dataset
+        if self.args.scoring_tokenizer != "auto" or dataset is None:
+            return self.args.scoring_tokenizer
+        return suggest_tokenizer([caption for captions in dataset["captions"][:] for caption in captions])
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> DataLoader:
+        if isinstance(eval_dataset, str):
+            return self._validation_loader(self._validation_rows[eval_dataset])
+        if eval_dataset is None or eval_dataset is self.eval_dataset:
+            return self._validation_loader(next(iter(self._validation_rows.values())))
+        return self.get_test_dataloader(with_captions(eval_dataset, "evaluation"))
+
+    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
+        require_columns(test_dataset, "test")
+        return self._validation_loader(self.adapter.encode(test_dataset))
+
+    def _validation_loader(self, rows: Rows) -> DataLoader:
+        args = self.args
+        workers = workers_for(rows, args.device) if args.chooses_workers else args.dataloader_num_workers
+        options = {name: getattr(args, f"dataloader_{name}") for name in _LOADER_OPTIONS}
+        return validation_loader(rows, args.per_device_eval_batch_size, num_workers=workers, **options)
+
+    def evaluation_loop(
+        self, dataloader: DataLoader, description: str, metric_key_prefix: str = "eval", **_: Any
+    ) -> EvalLoopOutput:
+        rows: Rows = dataloader.dataset.rows  # type: ignore[attr-defined]
+        references = rows.captions
+        training = self.train_dataset["captions"][:] if self.train_dataset and len(references) < FEW_INPUTS else None
+        found = validate(self.adapter, dataloader, self._validation_limit)
+        self._validations[metric_key_prefix] = found, rows
+        if all(references):
+            found.score_captions(references, self._scoring_tokenizer, training)
+            if self.compute_metrics is not None:
+                found.metrics.update(self.compute_metrics(EvalPrediction(found.captions, references)))
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.metrics.items()}
+        return EvalLoopOutput(found.captions, references, metrics, len(references))
+
+    def _deciding_metric(self) -> str:
+        first = f"{next(iter(self.eval_dataset))}_" if isinstance(self.eval_dataset, dict) else ""
+        return "eval_" + (self.args.metric_for_best_model or f"{first}cider_d").removeprefix("eval_")
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False) -> dict:
+        """Validates during training, and remembers the model if it is the best so far."""
+        if skip_scheduler and self.state.global_step > 0:
+            return {}  # This is the validation at the start, which a resumed run has behind it.
+        self._validations = {}
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        scores = {
+            f"{prefix}_{name}": (value, found, rows)
+            for prefix, (found, rows) in self._validations.items()
+            for name, value in found.metrics.items()
+        }
+        if (name := self._deciding_metric()) not in scores:
+            offered = ", ".join(name.removeprefix("eval_") for name in scores)
+            raise ValueError(
+                f"metric_for_best_model is {name.removeprefix('eval_')!r}, but validation gives {offered}."
+            )
+        (value, found, rows), keep = scores[name], self.args.keep_best_model
+        if found.object_logits is not None and found.objects_present is not None:
+            self.adapter.calibrate_objects(found.object_logits, found.objects_present)
+        value = -value if self.args.greater_is_better is False else value
+        if not keep or self._best.is_beaten_by(value, ties_too=len(found.captions) < FEW_INPUTS):
+            summary = validation_summary(self.state.global_step, found, rows.ids, self._best.summary)
+            self._best.replace(value, summary, self.model if keep else None)
+        return metrics
+
+    def hyperparameter_search(
+        self,
+        hp_space: Callable[..., dict[str, Any]] | None = None,
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        n_trials: int = 20,
+        direction: str | list[str] | None = None,
+        *others: Any,
+        **options: Any,
+    ) -> Any:
+        """By default it seeks the best `metric_for_best_model`. `Trainer` would minimise the sum of all figures."""
+        rises = compute_objective is None and self.args.greater_is_better is not False
+        objective = compute_objective or (lambda metrics: metrics[self._deciding_metric()])
+        direction = direction or ("maximize" if rises else "minimize")
+        return super().hyperparameter_search(hp_space, objective, n_trials, direction, *others, **options)
