@@ -12,6 +12,8 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import tqdm as hub_tqdm
+from tqdm import tqdm
 
 from caption_common.atomic import new_folder
 from modeling_captioning.hub_upload import open_branch
@@ -47,6 +49,8 @@ class HubCheckpoints:
     def __post_init__(self) -> None:
         self._api = HfApi(token=self.token)
         self._uploader = ThreadPoolExecutor(1)
+        # The client's bars share a registry with ours, but under a lock of their own.
+        hub_tqdm.set_lock(tqdm.get_lock())
         self._uploads: list[tuple[Future, Path]] = []
 
     @property

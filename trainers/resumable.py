@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, suppress_progress_bars
 
 from caption_common.atomic import model_files, new_folder, remove_folder
 from trainers.adapters.base import Adapter
@@ -64,13 +65,14 @@ class ResumableTrainer(Trainer):
         self._best, self._passes = BestModel(), (0, 0)
         # Given a processor, `Trainer` overwrites the model's start and end tokens with the tokenizer's.
         self.processing_class = None
-        try:
-            return super().train(str(resume) if isinstance(resume, Path) else resume, trial, **kwargs)
-        finally:
-            self.processing_class = self.adapter.processor
-            self._signals.release()
-            if self.hub:
-                self.hub.wait()
+        with suppress_progress_bars() if self.hub else nullcontext():
+            try:
+                return super().train(str(resume) if isinstance(resume, Path) else resume, trial, **kwargs)
+            finally:
+                self.processing_class = self.adapter.processor
+                self._signals.release()
+                if self.hub:
+                    self.hub.wait()
 
     def _fetch_pushed_checkpoint(self) -> None:
         is_needed = self.hub and self.hub.keeps_checkpoints and not checkpoints_in(self._run_folder)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.utils import backend_registration
 
 from modeling_captioning import pipeline
 from trainers import StockCaptioner
@@ -12,6 +13,9 @@ from trainers import StockCaptioner
 
 @pytest.fixture
 def on_device(python, tmp_path):
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("needs a torch that takes a device written in Python")
+
     def run(commands, **environment):
         words = json.dumps([list(map(str, command)) for command in commands])
         script, cache = Path(__file__).with_name("on_simulated_device.py"), str(tmp_path / "cache")

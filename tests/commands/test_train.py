@@ -324,7 +324,9 @@ def test_mlaic_says_which_tasks_it_learns(train, captioner, shapes_folder, shape
 )
 def test_mlaic_avoids_only_repeats_that_its_captions_avoid(train, edited_shapes, tmp_path, caption, size):
     data = edited_shapes(lambda row: row | {"captions": [caption]})
-    train("--objective", "xe", "--max-steps", 1, "--no-syntax", data=data, kind="mlaic")
+    flags = ["--objective", "xe", "--max-steps", 1, "--no-syntax", "--caption-column", "captions"]
+    result = train(*flags, data=data, kind="mlaic")
+    assert result.status == 0, result.err
     assert pipeline(tmp_path / "model").model.generation_config.no_repeat_ngram_size == size
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from PIL import Image
 
 from caption_cli.main import main
@@ -21,7 +22,7 @@ COLOURS = {(255, 0, 0): "red", (0, 255, 0): "lime", (0, 0, 255): "blue"}
 
 class ColourNamer:
     def __init__(self):
-        self.model = SimpleNamespace(generation_config=SimpleNamespace(num_beams=None))
+        self.model = SimpleNamespace(generation_config=SimpleNamespace(num_beams=None), device=torch.device("cpu"))
         self.batches, self.seen, self.most_alive, self.wording, self.stop_after = [], [], 0, "{}", None
 
     def preprocess(self, file):
@@ -109,7 +110,7 @@ def test_decoded_files_do_not_pile_up(pipe, run):
     for number in range(60):
         paint(f"many/{number}.png")
     assert len(run("many", "--batch-size", 4).out.splitlines()) == 60
-    assert pipe.most_alive <= 8
+    assert pipe.most_alive <= 13  # The last batch, this one, and those that are read ahead.
 
 
 def test_the_best_captions_in_each_format(pipe, run):
