@@ -153,7 +153,7 @@ def test_data_without_splits_is_scored_on_inputs_that_no_cell_saw(study, shapes_
     ],
 )
 def test_a_study_that_cannot_work_leaves_nothing(study, tmp_path, flags, message):
-    result = study(*ONE, *flags)
+    result = study(*([] if "--captions" in flags else ONE), *flags)
     assert result.status == 2 and message in result.err and not (tmp_path / "study").exists()
 
 

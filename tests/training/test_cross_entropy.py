@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from caption_metrics import DocumentFrequencies, make_compute_metrics, score
 from dataset_scripts.selection import with_column
@@ -154,7 +154,7 @@ def test_a_further_metric_can_pick_the_model(tiny_model_folder, make_trainer, sh
 
 def test_wrong_inputs_are_refused(tiny_model_folder, make_trainer, shapes, tmp_path):
     with pytest.raises(ValueError, match="takes CaptionTrainingArguments"):
-        CaptionTrainer(tiny_model_folder, TrainingArguments(tmp_path), train_dataset=shapes["train"])
+        CaptionTrainer(tiny_model_folder, {"output_dir": tmp_path}, train_dataset=shapes["train"])
     with pytest.raises(ValueError, match="one split"):
         make_trainer("xe", tiny_model_folder, shapes)
     with pytest.raises(ValueError, match="Cannot use this Linear"):
