@@ -210,8 +210,10 @@ def main() -> None:
             for name, _ in rows:
                 (path.with_name("images") / name).touch()
             for kind, write in WRITERS.items():
-                write(path, rows)
-                results["loading"][kind][size] = in_new_process(measure_loading, path)
+                # img2dataset's table is named after its folder of pictures.
+                own = path.with_name("images.parquet") if kind == "img2dataset" else path
+                write(own, rows)
+                results["loading"][kind][size] = in_new_process(measure_loading, own)
             # All of these files have one name.
             write_csv(path, [(f"case{number}/front.png", text) for number, (_, text) in enumerate(rows)])
             write_csv(path.with_name("predictions"), [(f"/scans/case{n}/front.png", f"a {n}") for n in range(size)])

@@ -10,8 +10,6 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-import yaml
-
 GIVEN = "_flags_given"  # Where `Once` notes values in a namespace. Whoever parses takes it out.
 
 
@@ -99,6 +97,8 @@ def _number(value: Any, kind: type, least: float | None) -> Any:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
+    import yaml  # Not at the top, where it would slow `captioner --help` by a quarter.
+
     try:
         value = yaml.safe_load(value) if isinstance(value, str) else value
     except yaml.YAMLError:
