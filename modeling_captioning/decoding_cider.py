@@ -74,8 +74,10 @@ def mean_cider(candidates: Tensor, references: Tensor, frequencies: NgramFrequen
         [functional.pad(part, (0, steps - part.shape[1]), value=-1) for part in (candidates, references)]
     )
     keys, split = _ngram_keys(tokens), len(candidates)
-    same = keys[..., :, None] == keys[..., None, :]
-    counts, earlier = same.sum(-1), same.tril(-1).sum(-1)
+    # Sorted, an n-gram's occurrences lie side by side. Comparing all pairs would be quadratic in a caption's length.
+    ranked, order = keys.sort(stable=True)
+    first = torch.searchsorted(ranked, keys)
+    counts, earlier = torch.searchsorted(ranked, keys, right=True) - first, order.argsort() - first
     weights = frequencies.weights(keys)
     norms = (counts * weights**2).sum(-1, keepdim=True).sqrt().clamp(min=1e-9)
     # With a column for each n-gram's first, second, ... occurrence, a product of matrices clips the counts.
