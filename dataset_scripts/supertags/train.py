@@ -86,7 +86,7 @@ def fit(tagger: Supertagger, epochs: list[list[Parse]], dev: Sequence[Parse], rn
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
     )
-    has_bfloat16 = bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))
+    has_bfloat16 = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     for number, epoch in enumerate(batches, 1):
         tagger.train()
         for pieces, labels in epoch:
