@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from modeling_captioning.memory import CAPTIONING_ADVICE, BatchLimit
+from modeling_captioning.pipeline_captioning import Captions
 from trainers import StockCaptioner
 from trainers.adapters.stock.probe import refusing
 from trainers.adapters.stock.prompts import Media
-
-Captions = list[dict[str, Any]]
 
 
 class StockPipeline:

@@ -50,21 +50,23 @@ class RunRepository:
         if not pointer or differences(pointer["run"], identity, defaults_of(pointer["run"])):
             return
         if self.unfinished_run or pointer["run"]["defaults"] == json.loads(json.dumps(settings.defaults)):
-            earlier = settings.stages[: settings.stages.index(pointer["stage"])]
-            for name in earlier:
-                self.checkpoints.pull(name, self.folder.stage_model(name))
+            for model in self._models_before(pointer["stage"], settings):
+                self.checkpoints.pull(model.name, model)
             self.checkpoints.pull_checkpoint(pointer, self.folder.checkpoints / pointer["stage"])
 
     def for_stage(self, objective: str, settings: Settings, run: dict[str, Any]) -> HubCheckpoints:
         """Each stage counts its steps from 0, so its checkpoints go where its model lies in the output folder."""
-        is_last, earlier = objective == settings.stages[-1], settings.stages[: settings.stages.index(objective)]
+        is_last = objective == settings.stages[-1]
         identity = {part: run[part] for part in ("settings", "data", "defaults")}
         return replace(
             self.checkpoints,
             place="" if is_last else f"{objective}/",
-            stage_models=[self.folder.stage_model(name) for name in earlier],
+            stage_models=self._models_before(objective, settings),
             note={"stage": objective, "is_last_stage": is_last, "run": identity},
         )
+
+    def _models_before(self, objective: str, settings: Settings) -> list[Path]:
+        return [self.folder.stage_model(name) for name in settings.stages[: settings.stages.index(objective)]]
 
     def push_model(self, folder: Path) -> str:
         hub = self.checkpoints

@@ -49,7 +49,7 @@ def run_training(
     A study gives data that it has read, and so no `read_options`; its `defaults`; and the XE model of an RL cell.
     """
     folder = RunFolder(output)
-    given_defaults, defaults = defaults, defaults or defaults_of(folder.saved_identity())
+    defaults = defaults or defaults_of(folder.saved_identity())
     if texts is not None:
         flags = {**flags, "sentences": "alone" if source is None else "first"}
     settings = settings_for(flags, defaults)
@@ -59,7 +59,7 @@ def run_training(
 
     with processes.main_process_first():
         hub = RunRepository(settings, folder) if settings.xe.get("push_to_hub") else None
-        if hub and hub.unfinished_run and not given_defaults:
+        if hub and hub.unfinished_run:
             settings = settings_for(flags, defaults := defaults_of(hub.unfinished_run))
         data, chosen = source, None
         if read_options is not None:

@@ -102,10 +102,10 @@ class StockCaptioner(Adapter):
         self.policy = Policy(self.model, self.prompter)
         self.max_caption_length = max_caption_length or earlier.get("max_caption_length")
         self._chosen_decoding = {"max_new_tokens": max_caption_length + 1} if max_caption_length else {}
-        self._is_quantised = getattr(self.model, "is_quantized", False)
-        if merge_lora and self._is_quantised:
+        is_quantised = getattr(self.model, "is_quantized", False)
+        if merge_lora and is_quantised:
             raise ValueError("Adapters cannot be merged into quantised weights without loss. Leave out --merge-lora.")
-        self.merge_lora = not (self._peft or (lora_rank and self._is_quantised)) if merge_lora is None else merge_lora
+        self.merge_lora = not (self._peft or (lora_rank and is_quantised)) if merge_lora is None else merge_lora
         self._tower = find_tower(self.model)
         self._choose_trained_weights(lora_rank, train_backbone)
         if frozen_weights not in (None, "float32") and not self._peft:

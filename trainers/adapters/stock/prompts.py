@@ -116,6 +116,7 @@ class ChatPrompter(Prompter):
 
     def __init__(self, model: PreTrainedModel, processor: Any, prompt: str | None) -> None:
         super().__init__(model, processor, prompt or DEFAULT_CHAT_PROMPT)
+        self._asked: dict[str, str] = {}
         answer = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
         chat = processor.apply_chat_template([self._request("image"), answer], tokenize=False)
         asked, (before, _, after) = self._asking("image"), chat.rpartition(_ANSWER)
@@ -130,7 +131,10 @@ class ChatPrompter(Prompter):
         return {"role": "user", "content": [{"type": kind}, {"type": "text", "text": self.prompt}]}
 
     def _asking(self, kind: str) -> str:
-        return self.processor.apply_chat_template([self._request(kind)], add_generation_prompt=True, tokenize=False)
+        if kind not in self._asked:
+            request = [self._request(kind)]
+            self._asked[kind] = self.processor.apply_chat_template(request, add_generation_prompt=True, tokenize=False)
+        return self._asked[kind]
 
     def use_frames(self, count: int) -> None:
         self.num_frames = count if self._reads_clips else 1
