@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from .onednn import linear as onednn_linear
-from .onednn import pack, suits
+from .onednn import pack, product, suits
 
 FEWEST_WEIGHTS = 2**16  # In a smaller layer, the call costs more than oneDNN saves.
 _LOOP_LAYERS: ContextVar[dict[int, "PackedLinear"] | None] = ContextVar("loop_layers", default=None)
@@ -57,8 +57,8 @@ class _Product(torch.autograd.Function):
         inputs, weight = context.saved_tensors
         for_inputs, for_weight, for_bias = context.needs_input_grad
         return (
-            onednn_linear(gradient, weight.T) if for_inputs else None,
-            onednn_linear(gradient.T, inputs.T) if for_weight else None,
+            product(gradient, weight) if for_inputs else None,
+            product(gradient.T, inputs) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
 
@@ -99,7 +99,7 @@ class _PackedProduct(torch.autograd.Function):
         if for_weight:
             context.steps.append((inputs.detach(), gradient))
         return (
-            onednn_linear(gradient, weight.T) if for_inputs else None,
+            product(gradient, weight) if for_inputs else None,
             gradient.new_zeros(()) if for_weight else None,
             gradient.sum(0) if for_bias else None,
             *(None, None, None),
@@ -119,4 +119,4 @@ class _DeferredWeightGradient(torch.autograd.Function):
     def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
         inputs, gradients = (torch.cat(parts) for parts in zip(*context.steps, strict=True))
         context.steps.clear()
-        return onednn_linear(gradients.T, inputs.T), None
+        return product(gradients.T, inputs), None

@@ -24,12 +24,14 @@ class _TargetLogProbs(torch.autograd.Function):
         context: Any, logits: Tensor, targets: Tensor, smoothing: float, spread: Tensor
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast(logits.device.type, enabled=False):
-            log_probs = logits.log_softmax(-1)
-            chosen = log_probs.gather(1, targets)[:, 0]
-            if smoothing:
-                chosen = (1 - smoothing) * chosen + smoothing * (log_probs @ spread.to(log_probs))
             probabilities = logits.softmax(-1)
-            entropy = -torch.dot(probabilities.flatten(), log_probs.flatten()) / len(logits)
+            # The likeliest token gives the normaliser, which spares a second exponential of every logit.
+            normaliser = logits.amax(-1) - probabilities.amax(-1).log()
+            chosen = logits.gather(1, targets)[:, 0]
+            if smoothing:
+                chosen = (1 - smoothing) * chosen + smoothing * (logits @ spread.to(logits))
+            chosen = chosen - normaliser
+            entropy = normaliser.mean() - torch.dot(probabilities.flatten(), logits.flatten()) / len(logits)
         context.save_for_backward(probabilities, targets, spread)
         context.smoothing = smoothing
         context.mark_non_differentiable(entropy)

@@ -63,6 +63,13 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
 
     def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
         """The last word's share of the gates: W_e E[y_t-1] + b."""
+        if words.is_cpu and not self.embedding_dropout.training:
+            # Without dropout a word's share is the same wherever it stands, and a batch has few distinct words.
+            distinct, places = words.unique(return_inverse=True)
+            return self._gates_of(distinct).index_select(0, places)
+        return self._gates_of(words)
+
+    def _gates_of(self, words: Tensor) -> Tensor:
         embedded = self.embed_words(words)  # (captions, embedding)
         return linear(embedded, self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0)
 

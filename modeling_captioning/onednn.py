@@ -1,6 +1,6 @@
 """The only use of torch's private oneDNN operators. They may change in any release, so they are checked before use.
 
-torch multiplies float32 matrices with MKL, which runs at half the speed of oneDNN on AMD processors.
+torch multiplies float32 matrices with MKL, which has half the speed of oneDNN on AMD processors with AVX-512.
 """
 
 import logging
@@ -31,6 +31,11 @@ def suits(weight: Tensor) -> bool:
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear` without autograd. The weight may be packed."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` without autograd. Without AVX-512, oneDNN gains less than laying the matrices out costs it."""
+    return linear(left, right.T) if torch.backends.cpu.get_cpu_capability() == "AVX512" else left @ right
 
 
 def pack(weight: Tensor) -> Tensor:
