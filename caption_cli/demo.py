@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    logger.info("Drawing synthetic pictures, then training a small captioner on them with XE and GPC.")
+    logger.info("Drawing synthetic pictures, then training a small captioner on them with XE and RL.")
     with quiet_transformers(), tempfile.TemporaryDirectory() as scratch:
         _demonstrate(Path(scratch), args.output_dir or Path(scratch, "model"))
     if args.output_dir:

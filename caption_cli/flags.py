@@ -27,7 +27,8 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type, hidden: tuple[str
 
 
 def add_data_flags(parser: argparse.ArgumentParser, name: str = "--data", required: bool = True) -> None:
-    parser.add_argument(name, required=required, metavar="SOURCE", help="a folder, an annotation file or a Hub id")
+    description = "a folder, an annotation file or a Hub id; several are joined"
+    parser.add_argument(name, required=required, metavar="SOURCE", action="append", help=description)
     add_flags(parser, ReadOptions)
 
 

@@ -1,4 +1,4 @@
-"""`captioner train`: XE, then SCST or GPC, from a data set to a model folder."""
+"""`captioner train`: XE, then RL, from a data set to a model folder."""
 
 import argparse
 import shlex

@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 _CONFIG_NAMES = ("config.json", "adapter_config.json")
+_OPTIONAL_NAMES = ("calibration.safetensors",)  # An earlier model's must not pass for the new one's.
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def model_files(target: Path) -> Iterator[Path]:
     with _staging(target / ".model.partial", target) as staging:
         yield staging
         _finish(staging)
-        for name in _CONFIG_NAMES:
+        for name in (*_CONFIG_NAMES, *_OPTIONAL_NAMES):
             (target / name).unlink(missing_ok=True)
         for file in sorted(staging.iterdir(), key=lambda file: file.name in _CONFIG_NAMES):
             if file.is_dir():

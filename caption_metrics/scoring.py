@@ -13,7 +13,7 @@ from caption_metrics import significance
 from caption_metrics.document_frequencies import DocumentFrequencies
 from caption_metrics.inputs import as_list, flatten_references
 from caption_metrics.meteor_process import MeteorError, require_meteor, why_unavailable
-from caption_metrics.metrics import METRICS, WITHOUT_JAVA, parse_metrics
+from caption_metrics.metrics import METRICS, WITHOUT_JAVA, Aggregating, parse_metrics
 from caption_metrics.references import Batch, References
 from caption_metrics.tokenizers import split_captions, suggest_tokenizer, usual_tokenizer
 from caption_metrics.tokens import Tokens
@@ -83,21 +83,36 @@ def score(
     batches = [Batch(prepared, np.arange(len(sizes)), encode(system)) for system in systems]
     statistics = _statistics(names, batches, meteor_is_optional=metrics is None)
 
-    result: dict[str, Any] = {}
-    for name, own in statistics.items():
-        result |= _scaled(METRICS[name].aggregate(own[0].sum(0)))
-    result |= {"count": len(sizes), "signature": _signature(prepared, end_token)}
+    result: dict[str, Any] = {"count": len(sizes), "signature": _signature(prepared, end_token)}
     if intervals or baseline is not None:
         result["signature"] += f"|confidence:{confidence:g}|resamples:{resamples}|seed:{seed}"
     for name, own in statistics.items():
-        metric = METRICS[name]
-        if per_item:
-            result.setdefault("per_item", {}).update(_scaled(metric.aggregate(own[0])))
-        if intervals:
-            result.setdefault("intervals", {}).update(_intervals(name, own[0], confidence, resamples, seed))
-        if baseline is not None:
-            result.setdefault("comparison", {}).update(_compare(name, own[0], own[1], confidence, resamples, seed))
-    return result
+        add_scores(result, METRICS[name], own, per_item, intervals, (confidence, resamples, seed))
+    return in_order(result)
+
+
+def add_scores(
+    result: dict[str, Any],
+    metric: Aggregating,
+    statistics: list[np.ndarray],
+    per_item: bool,
+    intervals: bool,
+    resampling: tuple[float, int, int],
+) -> None:
+    """`statistics` are a system's, and then any baseline's. `resampling` is the confidence, resamples and seed."""
+    own = statistics[0]
+    result |= _scaled(metric.aggregate(own.sum(0)))
+    if per_item:
+        result.setdefault("per_item", {}).update(_scaled(metric.aggregate(own)))
+    if intervals:
+        result.setdefault("intervals", {}).update(_intervals(metric, own, *resampling))
+    if len(statistics) > 1:
+        result.setdefault("comparison", {}).update(_compare(metric, own, statistics[1], *resampling))
+
+
+def in_order(result: dict[str, Any]) -> dict[str, Any]:
+    """The scores come first."""
+    return dict(sorted(result.items(), key=lambda entry: not isinstance(entry[1], float)))
 
 
 def choose_tokenizer(asked: str, references: Sequence[str], frequencies: DocumentFrequencies | None = None) -> str:
@@ -172,15 +187,16 @@ def _scaled(scores: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: (_SCALE * values).tolist() for name, values in scores.items()}
 
 
-def _intervals(name: str, own: np.ndarray, confidence: float, resamples: int, seed: int) -> dict[str, list[float]]:
-    resampled = significance.bootstrap(METRICS[name], own, resamples, seed)
+def _intervals(
+    metric: Aggregating, own: np.ndarray, confidence: float, resamples: int, seed: int
+) -> dict[str, list[float]]:
+    resampled = significance.bootstrap(metric, own, resamples, seed)
     return {key: significance.percentile_interval(_SCALE * values, confidence) for key, values in resampled.items()}
 
 
 def _compare(
-    name: str, own: np.ndarray, other: np.ndarray, confidence: float, resamples: int, seed: int
+    metric: Aggregating, own: np.ndarray, other: np.ndarray, confidence: float, resamples: int, seed: int
 ) -> dict[str, dict[str, Any]]:
-    metric = METRICS[name]
     ours, theirs = (_scaled(metric.aggregate(system.sum(0))) for system in (own, other))
     ours_resampled, theirs_resampled = (significance.bootstrap(metric, each, resamples, seed) for each in (own, other))
     return {

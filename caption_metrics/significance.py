@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from caption_metrics.metrics import Metric
+from caption_metrics.metrics import Aggregating
 
 # Resamples times items held in memory at once.
 _BLOCK_CELLS = 1 << 21
@@ -21,7 +21,7 @@ def check_resampling(confidence: float, resamples: int, seed: int) -> None:
         raise ValueError(f"the seed is {seed}: give 0 or more")
 
 
-def bootstrap(metric: Metric, statistics: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
+def bootstrap(metric: Aggregating, statistics: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
     """Each score on resamples of the items. One seed draws the same items for every metric and system."""
     generator, items = np.random.default_rng(seed), len(statistics)
     totals = []
@@ -43,7 +43,7 @@ def interval_of_mean(values: Sequence[float] | np.ndarray) -> list[float]:
 
 
 def paired_p_values(
-    metric: Metric, first: np.ndarray, second: np.ndarray, resamples: int, seed: int
+    metric: Aggregating, first: np.ndarray, second: np.ndarray, resamples: int, seed: int
 ) -> dict[str, float]:
     """How often swapping the two systems' captions, item by item at random, gives a gap as wide as the one seen."""
     generator, items, change = np.random.default_rng(seed), len(first), second - first

@@ -11,6 +11,8 @@ _MODULES = {
     "check": "captioner.checking",
     "study": "captioner.studying",
     "report": "captioner.reporting",
+    "export": "captioner.exporting",
+    "image_match": "captioner.matching",
     "pipeline": "modeling_captioning",
     "load_captions": "dataset_scripts",
     "score": "caption_metrics",

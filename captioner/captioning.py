@@ -2,12 +2,9 @@
 
 import logging
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +13,14 @@ from tqdm import tqdm
 from caption_common.messages import printable, quiet_transformers
 from caption_common.options import flag, option, take_all
 from captioner.calls import PartlyFailedError, takes
+from captioner.predictions.bulk import captioned
 from captioner.predictions.json_lines import json_line
 from captioner.predictions.pipelines import ModelOptions, load_pipeline
-from dataset_scripts.stored_features.locators import is_locator
 
 logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+FIGURES = ("score", "confidence")
 
 
 @dataclass(kw_only=True)
@@ -33,6 +31,7 @@ class CaptionOptions(ModelOptions):
     frames: bool = option(False, "read each folder as the frames of one clip")
     no_subfolders: bool = option(False, "take only the files directly in a folder")
     num_captions: int | None = option(None, "give the N best captions, with their scores", "N", least=1)
+    confidence: bool = option(False, "add the chance, from 0 to 1, that the caption is good")
     json: bool = option(False, "print a JSON object for each file")
     output: Path | None = option(None, "write a .jsonl or .csv file", "FILE")
     sidecar: bool = option(False, "write a .txt beside each file")
@@ -62,7 +61,7 @@ def lines_of(record: Record, as_json: bool) -> str:
     if as_json:
         return json_line(record, ascii_only=(sys.stdout.encoding or "").lower() != "utf-8")
     rows = [
-        [record["file"], entry["caption"], *([f"{entry['score']:.4f}"] if "score" in entry else [])]
+        [record["file"], entry["caption"], *(f"{entry[name]:.4f}" for name in FIGURES if name in entry)]
         for entry in record.get("candidates", [record])
     ]
     return "\n".join("\t".join(map(printable, row)) for row in rows)
@@ -125,8 +124,6 @@ def _captioned(
     with quiet_transformers():
         options, pipe = args.decoding(), load_pipeline(args)
     reads_features = getattr(getattr(pipe, "processor", None), "feature_size", None)
-    if not reads_features and any(map(is_locator, files.values())):
-        raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
     if args.explain and reads_features:
         raise ValueError("--explain draws on a picture, and this model reads stored features. Leave it out.")
     if args.explain and not hasattr(pipe.model, "explain"):
@@ -134,41 +131,22 @@ def _captioned(
     best = {"num_return_sequences": args.num_captions, "return_scores": True} if args.num_captions else {}
     if args.num_captions and not (args.num_beams or args.do_sample):
         options["num_beams"] = max(args.num_captions, pipe.model.generation_config.num_beams or 1)
-    interval = 0.1 if sys.stderr.isatty() else 30
-    progress = tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) == 1)
-    readable = _read(pipe, progress, fail, ahead=args.batch_size)
-    while batch := dict(islice(readable, args.batch_size)):
-        results = pipe(list(batch.values()), batch_size=args.batch_size, **options, **best)
-        for (file, frames), candidates in zip(batch.items(), results, strict=True):
-            yield _record(file, candidates, scored=bool(best)), partial(draw_explanation, pipe, frames, **options)
-
-
-def _read(
-    pipe: Any, files: Iterable[tuple[str, str]], fail: Callable[[str], None], ahead: int
-) -> Iterator[tuple[str, Any]]:
-    """Decodes the next files while the model works on those before them."""
-    from dataset_scripts.stored_features.reading import read_features
-    from modeling_captioning.devices import readers_for
-    from modeling_captioning.media import MediaError
-
-    def read(source: str) -> Any:
-        return pipe.preprocess(read_features(source) if is_locator(source) else source)
-
-    with ThreadPoolExecutor(readers_for(pipe.model.device)) as pool:
-        started = ((file, pool.submit(read, source)) for file, source in files)
-        waiting = deque(islice(started, ahead))
-        while waiting:
-            file, reading = waiting.popleft()
-            waiting.extend(islice(started, 1))
-            try:
-                yield file, reading.result()
-            except MediaError as error:
-                fail(f"{file}: {error.reason}")
+    if args.confidence and not hasattr(pipe, "processor"):
+        raise ValueError("--confidence is for this package's own models, not those of transformers. Leave it out.")
+    extras = best | ({"return_confidence": True} if args.confidence else {})
+    for file, frames, candidates in captioned(pipe, files, args.batch_size, fail, options | extras):
+        yield _record(file, candidates, scored=bool(best)), partial(draw_explanation, pipe, frames, **options)
 
 
 def _record(file: str, candidates: list[dict[str, Any]], scored: bool) -> Record:
+    ranked = [
+        {
+            "caption": entry["generated_text"],
+            **{name: round(float(entry[name]), 4) for name in FIGURES if name in entry},
+        }
+        for entry in candidates
+    ]
     if not scored:
-        return {"file": file, "caption": candidates[0]["generated_text"]}
-    ranked = [{"caption": entry["generated_text"], "score": round(float(entry["score"]), 4)} for entry in candidates]
+        return {"file": file, **ranked[0]}
     ranked.sort(key=lambda entry: -entry["score"])  # Samples come in no order.
     return {"file": file, **ranked[0], "candidates": ranked}

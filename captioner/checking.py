@@ -31,11 +31,13 @@ def check(data: Any, **keywords: Any) -> Result:
     read_options, own = take_all(keywords, ReadOptions, CheckOptions)
     annotations = read_source(data, ReadOptions(**read_options), for_training=True)
     checked = check_data(to_datasets(annotations))
+    by_model = sum(len(item.model_captions) for items in annotations.splits.values() for item in items)
     result: dict[str, Any] = {
         "splits": {
             split: {"items": len(items), "captions": sum(len(item.captions) for item in items)}
             for split, items in annotations.splits.items()
         },
+        **({"model_captions": by_model} if by_model else {}),
         **asdict(checked),
         "detected": _detected(annotations),
     }
@@ -88,6 +90,7 @@ def _report(result: dict[str, Any]) -> list[str]:
         "Columns": "; ".join(f"{role}: {', '.join(names)}" for role, names in found["columns"].items()),
         "Captions per item": _range(found["captions_per_item"]),
         f"{found['length_unit'].capitalize()} per caption": _range(found["caption_length"]),
+        "Model-labelled captions": result.get("model_captions"),
         "Feature width": some(list(map(str, features.get("widths", [])))),
         "Vectors per item": _range(features.get("vectors_per_item")),
         "Scoring tokenizer": found["scoring_tokenizer"],

@@ -27,7 +27,7 @@ def _caption_count(value: Any) -> int | None:
 @dataclass
 class StudyOptions:
     captions: tuple[Any, ...] = _option((1, 2, "all"), "per input", "K", read=_caption_count)
-    objectives: tuple[Literal[*OBJECTIVES], ...] = _option(("xe", "scst", "gpc"), "to compare")  # type: ignore[valid-type]
+    objectives: tuple[Literal[*OBJECTIVES, "rloo"], ...] = _option(("xe", "scst", "gpc"), "to compare")  # type: ignore[valid-type]
     seeds: tuple[int, ...] = _option((1, 2, 3), "for each cell", "N", least=0)
     ablations: tuple[Literal[*ABLATIONS], ...] = _option((), "GPC's Tables 2 and 3; MLAIC's tasks; equal budgets")  # type: ignore[valid-type]
     trials: int = _option(3, "learning rates for each objective", "N", least=1)
@@ -57,6 +57,8 @@ def study(data: Any, output_dir: str | Path, **keywords: Any) -> Result:
     flags, folder = checked_layer(keywords), StudyFolder(Path(output_dir), read_only=args.estimate)
     if taken := min(flags.keys() & SET_BY_GRID.keys(), default=None):
         raise ValueError(f"A study sets {flag(taken)} for each cell. Use --{SET_BY_GRID[taken]}.")
+    if taken := min(flags.keys() & {"uncaptioned", "teacher"}, default=None):
+        raise ValueError(f"A study measures what people's captions buy, and uses no others. Leave out {flag(taken)}.")
     if not (args.captions and args.objectives and args.seeds):
         raise ValueError("A study needs at least one value in each of --captions, --objectives and --seeds.")
     with quiet_transformers():
@@ -100,7 +102,8 @@ def _cells(args: StudyOptions, experiment: Any) -> list[Cell]:
     gpc = experiment.arguments(Cell("gpc", None, 0)) if {"distributions", "mixtures"} & {*args.ablations} else None
     mixture = (gpc.m_l, gpc.m_m, gpc.m_h) if gpc else ()
     counts = counts[: settings.train_inputs]
-    cells = lay_out(list(captions), args.objectives, list(dict.fromkeys(args.seeds)), args.ablations, counts, mixture)
+    objectives = ["leave-one-out" if name == "rloo" else name for name in args.objectives]
+    cells = lay_out(list(captions), objectives, list(dict.fromkeys(args.seeds)), args.ablations, counts, mixture)
     for cell in (cell for cell in cells if cell.seed == cells[0].seed):
         experiment.arguments(cell)
     return cells

@@ -17,10 +17,11 @@ logger = logging.getLogger(__name__)
 def train(
     data: Any = None, output_dir: str | Path | None = None, *, texts: Any = None, **settings: Any
 ) -> Result | None:
-    """Trains a captioner with XE, and then SCST or GPC, into the model folder `output_dir`. Calling it again resumes.
+    """Trains a captioner with XE, and then RL, into the model folder `output_dir`. Calling it again resumes.
 
-    `data` is a folder, an annotation file, a Hub id, a `Dataset` or a `DatasetDict`. `texts` are sentences that have
-    no pictures: a file, a list or a `Dataset`. Any field of the trainers' arguments is a keyword too, as are a recipe's
+    `data` is a folder, an annotation file, a Hub id, a `Dataset`, a `DatasetDict` or a list of those. `texts` are
+    sentences that have no pictures: a file, a list or a `Dataset`.
+    Any field of the trainers' arguments is a keyword too, as are a recipe's
     sections `architecture`, `decoding`, `text`, `xe` and `rl`.
 
     Returns the `model`'s path, each stage's `validation` scores and a `verdict` in words; under a launcher, in the
@@ -59,7 +60,8 @@ def _validation_table(record: dict[str, Any]) -> str:
     for stage in record["stages"]:
         if kept := stage["validation"]:
             scores = " ".join(f"{kept['metrics'][name]:8.1f}" for name in ("cider_d", "bleu_4", "rouge_l"))
-            lines.append(f"{stage['objective'].upper():<10} {scores}  {kept['step']} of {stage['steps']}")
+            name = stage["objective"].upper() + (" again" if "labelled_by" in stage["data"] and len(lines) > 1 else "")
+            lines.append(f"{name:<10} {scores}  {kept['step']} of {stage['steps']}")
             lines[-1] += "" if kept["step"] else " (no later step did better)"
     lines.append(f"decoding: {record['model']['decoding']}")
     if "df:stored" in record["stages"][-1]["validation"].get("signature", ""):

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from dataset_scripts.cache.file_digests import file_digests, file_stamp
 from dataset_scripts.cache.memory import Memory
+from dataset_scripts.model_captions import all_captions
 from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import some
 
@@ -37,13 +38,13 @@ def check_data(data: Any) -> DataReport:
     """Reads every file of a `DatasetDict` that has not passed before."""
     files = {split: rows["file"][:] for split, rows in data.items()}
     distinct = list(dict.fromkeys(file for its_files in files.values() for file in its_files))
-    problems = _problems(distinct)
+    problems = problems_of(distinct)
     unusable = {problem.file for problem in problems}
     usable = [file for file in distinct if file not in unusable]
     without_captions = {
         split: names
         for split, rows in data.items()
-        if (names := [name for name, texts in zip(rows["id"][:], rows["captions"][:], strict=True) if not texts])
+        if (names := [name for name, texts in zip(rows["id"][:], all_captions(rows), strict=True) if not texts])
     }
     return DataReport(problems, _in_two_splits(files, usable) if len(files) > 1 else [], without_captions)
 
@@ -105,7 +106,7 @@ def describe_problems(problems: list[Problem]) -> tuple[str, str]:
     return f"{len(problems):,} of the media files cannot be used", remedy
 
 
-def _problems(files: list[str]) -> list[Problem]:
+def problems_of(files: list[str]) -> list[Problem]:
     if any(map(is_locator, files)):
         from dataset_scripts.stored_features.reading import feature_faults
 

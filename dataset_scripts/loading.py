@@ -11,10 +11,11 @@ from dataset_scripts.readers.items import Annotations, ReadOptions
 
 
 def load_captions(source: Any, **options: Any) -> DatasetDict:
-    """Loads a folder, an annotation file, a Hub data set id, or a `Dataset` or `DatasetDict`.
+    """Loads a folder, an annotation file, a Hub data set id, or a `Dataset` or `DatasetDict`; or joins a list.
 
     The splits are those of `train`, `validation` and `test` that have rows. A row is one picture or clip: `id`,
-    `file` (an absolute path) and `captions`, and where the data has them `objects` and `group`.
+    `file` (an absolute path) and `captions`, and where the data has them `objects`, `group` and
+    `model_captions`, which a model wrote.
 
     With stored features, `file` says where they are.
 
@@ -49,6 +50,8 @@ def _features(annotations: Annotations) -> Features:
         features["objects"] = List(ClassLabel(names=annotations.object_names))
     if "group" in annotations.columns:
         features["group"] = Value("string")
+    if any(item.model_captions for items in annotations.splits.values() for item in items):
+        features["model_captions"] = List(Value("string"))
     return Features(features)
 
 

@@ -36,7 +36,7 @@ Record = dict[str, Any]
 
 def render_card(record: Record) -> str:
     model, stages = record["model"], record["stages"]
-    names = ("XE on sentences alone" if own["objective"] == "text" else own["objective"].upper() for own in stages)
+    names = ("XE on sentences alone" if own["objective"] == "text" else stage_name(own) for own in stages)
     objectives = " and then ".join(map(as_text, names))
     if "base_model" in model:
         title, usage = "Fine-tuned captioner", stock_usage(model)
@@ -72,6 +72,10 @@ def render_card(record: Record) -> str:
         _limits(record),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def stage_name(stage: Record) -> str:
+    return stage["objective"].upper() + (" with model-labelled captions" if "labelled_by" in stage["data"] else "")
 
 
 def _has_no_backbone(model: Record) -> bool:
@@ -125,7 +129,7 @@ def _scores(record: Record) -> list[str]:
     shown = [name for name in _SCORES if name in last["metrics"]]
     rows = [
         [
-            stage["objective"].upper(),
+            stage_name(stage),
             f"{stage['validation']['step']} of {stage['steps']}",
             *(f"{stage['validation']['metrics'].get(name, float('nan')):.1f}" for name in shown),
         ]
@@ -154,6 +158,9 @@ def _data(record: Record) -> list[str]:
             else f"{data['inputs']:,} training inputs with {data['captions']:,} captions, at most "
             f"{data['most_captions_per_input']} for one input."
         )
+        if by_model := data.get("model_labelled"):
+            labeller = f", by {as_text(data['labelled_by'])}" if "labelled_by" in data else ""
+            size += f" {by_model:,} of the captions are model-labelled{labeller}, and none of those was a reference."
         paragraphs += [f"{as_text(data['name'] or 'An unnamed data set')}: {size}", *_credit(data)]
     if start := record.get("start"):
         source = start["data"][0]
@@ -198,7 +205,7 @@ def _limits(record: Record) -> str:
     seen, included = ("was fine-tuned on", "base model") if "base_model" in model else ("has seen", "backbone")
     seen = "was trained on from a general model, with" if "start" in record else seen
     limits = [
-        f"It {seen} {inputs:,} inputs. It describes anything else in their terms, and gives no sign of doubt.",
+        f"It {seen} {inputs:,} inputs. It describes anything else in their terms.",
         "It can name things that are not there, and it repeats the biases of its training captions, such as guesses "
         "about a person's gender or age.",
         f"Its captions have about {model['max_caption_length']} tokens at most.",

@@ -102,8 +102,8 @@ class EnsemblePipeline(CaptioningPipeline):
         self.model = ensemble.to(self.device)
 
     def _sanitize_parameters(self, generate_kwargs: dict[str, Any] | None = None, **options: Any) -> tuple[dict, ...]:
-        if any(map(options.get, ("return_tags", "return_objects", "return_attention"))):
-            raise ValueError("An ensemble has no tags, objects or attention of its own. Ask one of its models.")
+        if any(map(options.get, ("return_tags", "return_objects", "return_attention", "return_confidence"))):
+            raise ValueError("An ensemble has no tags, objects, attention or confidence. Ask one of its models.")
         return super()._sanitize_parameters(generate_kwargs, **options)
 
     def _read(self, source: Any) -> Any:

@@ -15,7 +15,11 @@ def attention_scores(keys: Tensor, queries: Tensor, inputs: Tensor, weight: Tens
 
     `inputs` says which keys each query meets.
     """
-    if keys.is_cpu and keys.dtype == queries.dtype == weight.dtype == torch.float32:
+    if (
+        keys.is_cpu
+        and keys.dtype == queries.dtype == weight.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+    ):
         return _ScoresInChunks.apply(keys, queries, inputs, weight)
     return (keys.index_select(0, inputs) + queries[:, None]).tanh() @ weight
 

@@ -38,18 +38,21 @@ class MediaError(ValueError):
 
 
 def read_frames(
-    source: Any, count: int, shrink: Callable[[Image.Image], Image.Image] | None = None
+    source: Any, count: int, shrink: Callable[[Image.Image], Image.Image] | None = None, least_side: int | None = None
 ) -> list[Image.Image]:
     """Gives a still picture as one RGB frame, and a clip as `count` frames, evenly spaced in time.
 
     `source` is a path, an http(s) URL, bytes, a binary file, a PIL image, an array or a tensor, a folder or a list of
     frames, or a dict with `path` and `bytes`. `shrink` gets each distinct frame as soon as it is decoded.
+    A large JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves `least_side` pixels.
     """
     if count < 1:
         raise ValueError(f"the number of frames must be 1 or more, not {count}")
     shrink = shrink or (lambda frame: frame)
     with _naming(source), _open(source) as media:
         if not isinstance(media, Clip):
+            if least_side and media is not source:
+                media.draft(None, (least_side, least_side))
             return [shrink(as_shown(media))]
         indices = evenly_spaced(media.timeline(), count)
         distinct = sorted(set(indices))

@@ -13,12 +13,13 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
 from .backbones import optional_file, quiet_loading
+from .confidence import Calibration
 from .decoding_cider import NgramFrequencies
 from .decoding_options import set_decoding
 from .devices import wants_hub_kernels
 from .hub_upload import upload_saved
 from .pipeline_captioning import TASK, CaptioningPipeline
-from .portable_code import code_reference, our_base, save_code
+from .portable_code import code_reference, our_base, save_code, save_handler
 from .processing_captioning import CaptioningProcessor
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ CARD_NAME, RECORD_NAME = "README.md", "training_record.json"
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json")
 _NGRAMS_NAME = "ngram_frequencies.safetensors"
 BRIDGE_NAME, TAGS_NAME = "text_bridge.safetensors", "tag_dictionary.safetensors"
+CALIBRATION_NAME = "calibration.safetensors"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -84,6 +86,16 @@ class FolderModel(PreTrainedModel):
         content = self._extra_files.get(_NGRAMS_NAME)
         return None if content is None else NgramFrequencies.from_bytes(content)
 
+    def attach_calibration(self, calibration: Calibration | None) -> None:
+        self._extra_files.pop(CALIBRATION_NAME, None)
+        if calibration is not None:
+            self._extra_files[CALIBRATION_NAME] = calibration.to_bytes()
+
+    def calibration(self) -> Calibration | None:
+        """What confidence needs, once the model has been trained with validation."""
+        content = self._extra_files.get(CALIBRATION_NAME)
+        return None if content is None else Calibration.from_bytes(content)
+
     def attach_text_bridge(self, content: bytes) -> None:
         self._extra_files[BRIDGE_NAME] = content
 
@@ -125,12 +137,13 @@ class FolderModel(PreTrainedModel):
         return (model, report) if output_loading_info else model
 
     def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
-        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, BRIDGE_NAME, TAGS_NAME, CARD_NAME, RECORD_NAME)
+        names = (*_PROCESSOR_FILES, _NGRAMS_NAME, BRIDGE_NAME, TAGS_NAME, CALIBRATION_NAME, CARD_NAME, RECORD_NAME)
         paths = {name: optional_file(source, name, **hub_options) for name in names}
         self.attach_description({name: path.read_bytes() for name, path in paths.items() if path})
 
     def write_extra_files(self, folder: Path) -> None:
         lasting = {name: content for name, content in self._extra_files.items() if name not in (CARD_NAME, RECORD_NAME)}
+        (folder / CALIBRATION_NAME).unlink(missing_ok=True)  # It would be that of other weights.
         for name, content in {**lasting, **self.description()}.items():
             (folder / name).write_bytes(content)
 
@@ -146,6 +159,8 @@ class FolderModel(PreTrainedModel):
         save_code(type(self), folder)
         self.write_extra_files(folder)
         self._name_code_in_config()
+        if hasattr(self.config, "custom_pipelines"):
+            save_handler(folder)
         repo_id = kwargs.pop("repo_id", folder.name)
         hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}
         own = self.generation_config

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers import GenerationMixin
 
 from .configuration_captioning import CaptionerConfig
@@ -63,7 +64,7 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
 
     def feed(self, words: Tensor, tags: Tensor | None) -> Tensor:
         """The last word's share of the gates: W_e E[y_t-1] + b."""
-        if words.is_cpu and not self.embedding_dropout.training:
+        if words.is_cpu and not self.embedding_dropout.training and not is_compiling():
             # Without dropout a word's share is the same wherever it stands, and a batch has few distinct words.
             distinct, places = words.unique(return_inverse=True)
             return self._gates_of(distinct).index_select(0, places)

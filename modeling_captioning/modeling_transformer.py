@@ -55,7 +55,7 @@ class Packing:
     def __init__(self, captions: int, steps: int, places: Tensor) -> None:
         self.shape, self.places = (captions, steps), places  # Each token's place in (captions * steps).
         self.caption_of_token, self.step_of_token = places // steps, places % steps
-        self.is_full = len(places) == captions * steps
+        self.is_full = places.shape[0] == captions * steps
 
     def pad(self, tokens: Tensor) -> Tensor:
         """(tokens, size) to (captions, steps, size)."""
@@ -86,8 +86,8 @@ class DecoderLayer(nn.Module):
         normed = self.self_norm(x)
         words = packing.pad(self.self_key_value(normed))
         words = torch.cat([past.to(words.dtype), words], 1)  # (captions, steps so far, 2 * hidden)
-        # With a past there is one new word, which may see all of it.
-        attended = self.attend(packing.pad(self.self_query(normed)), words, is_causal=past.shape[1] == 0)
+        # A lone new word may see all that came before.
+        attended = self.attend(packing.pad(self.self_query(normed)), words, is_causal=packing.shape[1] > 1)
         x = x + self.dropout(self.self_output(packing.pack(attended)))
 
         # It attends to the regions, whose keys and values all captions of an input share.
@@ -154,7 +154,8 @@ class TransformerCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         return self.word_projection(self.embed_words(words))  # (tokens, hidden)
 
     def advance(self, state: DecoderState, fed: Tensor) -> tuple[Tensors, DecoderState]:
-        return self._decode(state, fed, Packing(len(fed), 1, torch.arange(len(fed), device=fed.device)))
+        rows = fed.shape[0]  # Not `len`, which would fix the number in an export.
+        return self._decode(state, fed, Packing(rows, 1, torch.arange(rows, device=fed.device)))
 
     def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Tensors:
         packing = Packing(len(words), words.shape[1], present.flatten().nonzero()[:, 0])

@@ -18,7 +18,7 @@ from .memory import CAPTIONING_ADVICE, BatchLimit
 
 TASK = "image-captioning"
 _INPUT_COLUMNS = ("file", "image", "video")
-_EXTRAS = ("return_scores", "return_tags", "return_objects", "return_attention")
+_EXTRAS = ("return_scores", "return_tags", "return_objects", "return_attention", "return_confidence")
 _DEFAULT_BATCH_SIZE = 8
 
 Captions = list[dict[str, Any]]
@@ -31,6 +31,7 @@ class CaptioningPipeline(Pipeline):
     iterator. A call takes `batch_size`, generation arguments such as `num_beams`, and:
 
         return_scores: adds each caption's `score`.
+        return_confidence: adds `confidence`, the chance that the caption scores a CIDEr-D of 50 or more.
         return_tags: adds `tokens` and their `tags` (MLAIC).
         return_objects: adds `objects`, each category's probability, highest first (MLAIC).
         return_attention: adds `tokens` and `attention`, an array of (tokens, rows, columns), or for stored features
@@ -56,6 +57,11 @@ class CaptioningPipeline(Pipeline):
         for name, available in offered.items():
             if options.get(name) and not available:
                 raise ValueError(f"{name} needs an MLAIC model that was trained with that task.")
+        if options.get("return_confidence") and self.model.calibration() is None:
+            raise ValueError(
+                "This model has no confidence: it was trained without validation, or by release 0.1. To give it one, "
+                "run `captioner evaluate --model MODEL --data DATA --calibrate`."
+            )
         return {}, options, {}
 
     def __call__(
@@ -101,7 +107,7 @@ class CaptioningPipeline(Pipeline):
         return self.processor.stack(read)
 
     def _forward(self, batch: dict[str, torch.Tensor], **options: Any) -> list[Captions]:
-        scores, tags, objects, attention = (options.pop(name, False) for name in _EXTRAS)
+        scores, tags, objects, attention, confidence = (options.pop(name, False) for name in _EXTRAS)
         inputs = batch if "features" in batch else {"features": self.model.encode(**batch)}
         features = inputs["features"]
         output = self.model.generate(**inputs, **{**options, "return_dict_in_generate": True})
@@ -109,6 +115,9 @@ class CaptioningPipeline(Pipeline):
         words = output.sequences[:, 1:].reshape(shape)
         tag_ids = None if output.tags is None else output.tags.reshape(shape)
         seen = self.model.explain(**inputs, words=words, tags=tag_ids) if objects or attention else {}
+        if confidence:
+            calibration = self.model.calibration()
+            seen["confidence"] = calibration.confidence(calibration.signs(self.model, inputs, words))
 
         results: list[Captions] = [[] for _ in features]
         for row, (text, score) in enumerate(
@@ -120,6 +129,8 @@ class CaptioningPipeline(Pipeline):
             caption: dict[str, Any] = {"generated_text": text}
             if scores:
                 caption["score"] = score
+            if confidence:
+                caption["confidence"] = float(seen["confidence"][item, rank])
             if tags or attention:
                 written = [token for token in words[item, rank].tolist() if token not in self.tokenizer.all_special_ids]
                 caption["tokens"] = [self.tokenizer.decode([token]) for token in written]

@@ -147,7 +147,8 @@ class CaptioningProcessor(ProcessorMixin):
             return read_vectors(source, self.feature_size)
         if isinstance(source, Frames):
             return source
-        frames = read_frames(source, self.num_frames, self._resized)
+        # With twice the pixels left to scale down, the result hardly differs from that of all of them.
+        frames = read_frames(source, self.num_frames, self._resized, least_side=2 * self.image_size)
         size = frames[0].size
         return Frames(np.stack([np.asarray(frame if frame.size == size else frame.resize(size)) for frame in frames]))
 

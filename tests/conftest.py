@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 # No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two workers share the cores, and the models are tiny.
+NEW_WORDS = "ring disc box crimson above ein roter kreis"
 RECIPE = """
 architecture: {embedding_size: 12, hidden_size: 16%s}
 learning_rate: 1e-2
@@ -236,3 +238,41 @@ def python():
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory, shapes):
+    import torch
+    from transformers import SiglipConfig, SiglipModel
+
+    from modeling_captioning.vocabulary import build_tokenizer
+
+    folder = tmp_path_factory.mktemp("towers") / "tiny-siglip"
+    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    captions = [text for own in shapes["train"]["captions"][:] for text in own]
+    tokenizer = build_tokenizer([*captions, NEW_WORDS, "a photo of"], "word", 1)
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    text = sizes | tokens | {"max_position_embeddings": 4}
+    torch.manual_seed(0)
+    config = SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
+    SiglipModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 32}')
+    return folder
+
+
+@pytest.fixture
+def browser(tmp_path):
+    from selenium import webdriver
+
+    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    for flag in ["--headless", "--disable-gpu", "--disable-quic", f"--user-data-dir={tmp_path}/b", *quiet, *as_root]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened

@@ -1,11 +1,16 @@
-"""`Trainer` subclasses for captioners: cross-entropy, SCST and GPC."""
+"""`Trainer` subclasses for captioners: cross-entropy, SCST, GPC and RLOO."""
 
 from modeling_captioning.onednn import limit_kernel_cache as _limit_kernel_cache
 from trainers.adapters.stock.adapter import StockCaptioner
-from trainers.arguments import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
+from trainers.arguments import (
+    CaptionTrainingArguments,
+    GPCTrainingArguments,
+    RLOOTrainingArguments,
+    SCSTTrainingArguments,
+)
 from trainers.baselines import Baseline, LeaveOneOut, NoBaseline
 from trainers.cross_entropy import CaptionTrainer
-from trainers.policy_gradient import GPCTrainer, SCSTTrainer
+from trainers.policy_gradient import GPCTrainer, RLOOTrainer, SCSTTrainer
 
 __all__ = [
     "Baseline",
@@ -15,6 +20,8 @@ __all__ = [
     "GPCTrainingArguments",
     "LeaveOneOut",
     "NoBaseline",
+    "RLOOTrainer",
+    "RLOOTrainingArguments",
     "SCSTTrainer",
     "SCSTTrainingArguments",
     "StockCaptioner",

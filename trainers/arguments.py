@@ -24,10 +24,11 @@ _XE_DEFAULTS = {
     "ddp_find_unused_parameters": (False, True, True),
 }
 _RL_DEFAULTS = _XE_DEFAULTS | {
-    "learning_rate": (5e-5, 2e-6, 5e-5),
+    "learning_rate": (2e-4, 2e-6, 5e-5),
     "weight_decay": (0.0, 0.0, 0.0),
     "num_train_epochs": (4.0, 1.0, 1.0),
-    "temperature": (1.0, 1.0, 1.0),
+    # XE with label smoothing leaves a model so flat that its samples say little about its best captions.
+    "temperature": (0.4, 1.0, 1.0),
 }
 LEAVE_ONE_OUT_SAMPLES = 4
 
@@ -128,7 +129,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
 
     logging_steps: float = _setting(50, "Steps between log lines.")
 
-    reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, module:function, or a mix: cider_d+0.5*bleu_4.")
+    reward: str = _setting("cider_d", "cider_d, bleu_4, rouge_l, image_match, module:function, or a weighted sum.")
     num_samples: int = _setting(
         None, "Sampled captions that are trained on, for each input: 1, or 4 for leave-one-out."
     )
@@ -150,6 +151,16 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
         self._require("supervised_weight", 0 <= (self.supervised_weight or 0) <= 1, "from 0 to 1")
         super().__post_init__()
         self._require("temperature", self.temperature > 0, "above 0")
+
+
+@dataclass
+class RLOOTrainingArguments(SCSTTrainingArguments):
+    """Settings of REINFORCE with the leave-one-out baseline."""
+
+    def __post_init__(self) -> None:
+        self._require("baseline", self.baseline in (None, "leave-one-out"), "left out: use SCST with another")
+        self.baseline = "leave-one-out"
+        super().__post_init__()
 
 
 @dataclass

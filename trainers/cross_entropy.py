@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import TrainOutput
 
+from dataset_scripts.model_captions import as_targets
 from modeling_captioning.memory import advising
 from trainers.adapters.base import Adapter
 from trainers.adapters.rows import Batch, Examples, Rows, already_batched, with_captions, workers_for
 from trainers.adapting import adapter_for
 from trainers.arguments import CaptionTrainingArguments
+from trainers.calibration import calibrate, has_confidence
 from trainers.callbacks import Progress
 from trainers.contract import refuse_unsupported, values_of
 from trainers.splitting import TRAINING_ADVICE
@@ -45,6 +47,7 @@ class CaptionTrainer(ValidatingTrainer):
     args: CaptionTrainingArguments
     arguments_class: type[CaptionTrainingArguments] = CaptionTrainingArguments
     objective = "xe"
+    calibrates = True  # Whether `train` ends by fitting the model's confidence to the validation captions.
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class CaptionTrainer(ValidatingTrainer):
         if args.push_to_hub:
             adapter.require_pushable()
         if train_dataset is not None:
-            train_dataset = with_captions(train_dataset, "training")
+            train_dataset = self._learnt_from(train_dataset)
         self._notes: list[dict[str, Any]] = []
         with adapter.joining_a_trainer(), advising("Training", TRAINING_ADVICE):
             super().__init__(
@@ -84,6 +87,9 @@ class CaptionTrainer(ValidatingTrainer):
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.add_callback(Progress(self.objective))
+
+    def _learnt_from(self, dataset: Dataset) -> Dataset:
+        return with_captions(dataset, "training", or_by_model=True)
 
     def _adopt(self, model: Any) -> None:
         self.adapter = adapter_for(model, self._given_processor)
@@ -119,7 +125,7 @@ class CaptionTrainer(ValidatingTrainer):
     def _training_rows(self) -> Rows:
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
-        return self.adapter.encode(self.train_dataset)
+        return self.adapter.encode(as_targets(self.train_dataset))
 
     @cached_property
     def _training_captions(self) -> list[str]:
@@ -193,6 +199,9 @@ class CaptionTrainer(ValidatingTrainer):
             output = super().train(resume_from_checkpoint, trial, **kwargs)
         self._restore_best()
         self.model.eval()
+        if self.calibrates and self._best.summary and has_confidence(self.adapter):
+            validation = next(iter(self._validation_rows.values()))
+            calibrate(self.adapter, self._training_rows, validation, self._scoring_tokenizer)
         objective = type(self).objective  # A hyperparameter search keeps its score under the same name.
         if self._best.weights and self.is_world_process_zero():
             step, value = self._best.summary["step"], self._best.summary["metrics"]["cider_d"]

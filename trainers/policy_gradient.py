@@ -1,4 +1,4 @@
-"""The one policy-gradient step, and the two objectives that use it."""
+"""The one policy-gradient step, and the objectives that use it."""
 
 import logging
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from caption_metrics.diagnostics import diagnose
 from caption_metrics.tokenizers import split_captions
+from dataset_scripts.model_captions import without_model_captions
 from trainers.adapters.base import Tensors
-from trainers.adapters.rows import Batch, Examples
-from trainers.arguments import GPCTrainingArguments, SCSTTrainingArguments
+from trainers.adapters.rows import Batch, Examples, with_captions
+from trainers.arguments import GPCTrainingArguments, RLOOTrainingArguments, SCSTTrainingArguments
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
 from trainers.cross_entropy import CaptionTrainer
 from trainers.rewards import Reward, RewardFunction, mixed_reward, reward_from_function, score_rollouts
@@ -45,6 +47,10 @@ class SCSTTrainer(CaptionTrainer):
         self.reward_function = reward
         self._given_baseline = baseline
         self._note_start()
+
+    def _learnt_from(self, dataset: Dataset) -> Dataset:
+        """A reward takes captions as references, which a model's never are."""
+        return with_captions(without_model_captions(dataset), "training")
 
     def _hp_search_setup(self, trial: Any) -> None:
         """`train` calls this once the model and the arguments are final, and before it loads a checkpoint."""
@@ -165,6 +171,13 @@ class SCSTTrainer(CaptionTrainer):
         counts = torch.tensor([len(self._training_rows.captions[row]) for row in rows])
         choices = (torch.rand(len(rows)) * counts).long()
         return self._prepare_input(self._training_rows.targets(rows, choices[:, None].tolist()))
+
+
+class RLOOTrainer(SCSTTrainer):
+    """REINFORCE leave-one-out (Kool et al., 2019): each of an input's samples is compared with the others."""
+
+    arguments_class = RLOOTrainingArguments
+    objective = "rloo"
 
 
 class GPCTrainer(SCSTTrainer):

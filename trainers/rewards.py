@@ -19,7 +19,9 @@ Reward = Callable[[Sequence[int], Sequence[str], Sequence[bool]], np.ndarray]
 # Several captions for one input, its references and its row; returns a number for each caption.
 RewardFunction = Callable[[list[str], list[str], dict[str, Any]], Sequence[float]]
 
-_IMPORTED = re.compile(r"(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?(?P<path>[\w.]+:[\w.]+)")
+# Rewards that are functions of this package, and their import paths.
+_NAMED = {"image_match": "trainers.image_match:reward"}
+_IMPORTED = re.compile(rf"(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?(?P<path>[\w.]+:[\w.]+|{'|'.join(_NAMED)})")
 
 
 def score_rollouts(
@@ -87,7 +89,7 @@ def import_path(function: Callable[..., Any]) -> str:
 def _imported(path: str) -> RewardFunction:
     sys.path.append(str(Path.cwd()))  # An installed command does not look there by itself.
     try:
-        return pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(_NAMED.get(path, path))
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"Cannot import the reward {path}: {error}. Name it as module:function.") from error
     finally:

@@ -8,6 +8,7 @@ from datasets import Dataset
 from transformers import TrainerState, TrainingArguments
 
 from caption_metrics.significance import interval_of_mean
+from dataset_scripts.model_captions import all_captions, model_captions
 from model_cards.record import portable_id
 from model_cards.versions import installed_version
 from trainers.validation import Validation
@@ -25,7 +26,8 @@ _SETTINGS = (
 def stage_record(
     objective: str, args: TrainingArguments, state: TrainerState, train: Dataset, validation: dict[str, Any]
 ) -> dict[str, Any]:
-    values, counts = args.to_dict(), [len(captions) for captions in train["captions"][:]]
+    values, counts = args.to_dict(), [len(captions) for captions in all_captions(train)]
+    by_model = sum(map(len, model_captions(train)))
     return {
         "objective": objective,
         "steps": state.global_step,
@@ -43,6 +45,7 @@ def stage_record(
             "inputs": len(counts),
             "captions": sum(counts),
             "most_captions_per_input": max(counts),
+            **({"model_labelled": by_model} if by_model else {}),
         },
         "validation": _with_intervals(validation),
         "history": state.log_history,

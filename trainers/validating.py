@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction
 
 from caption_metrics.tokenizers import suggest_tokenizer
+from dataset_scripts.model_captions import all_captions
 from modeling_captioning.memory import BatchLimit
 from trainers.adapters.rows import Rows, require_columns, with_captions, workers_for
 from trainers.splitting import SplittingTrainer
@@ -46,7 +47,7 @@ class ValidatingTrainer(SplittingTrainer):
         dataset = next(iter(sets)) if self.train_dataset is None else self.train_dataset
         if self.args.scoring_tokenizer != "auto" or dataset is None:
             return self.args.scoring_tokenizer
-        return suggest_tokenizer([caption for captions in dataset["captions"][:] for caption in captions])
+        return suggest_tokenizer([caption for captions in all_captions(dataset) for caption in captions])
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> DataLoader:
         if isinstance(eval_dataset, str):
@@ -70,7 +71,8 @@ class ValidatingTrainer(SplittingTrainer):
     ) -> EvalLoopOutput:
         rows: Rows = dataloader.dataset.rows  # type: ignore[attr-defined]
         references = rows.captions
-        training = self.train_dataset["captions"][:] if self.train_dataset and len(references) < FEW_INPUTS else None
+        is_few = self.train_dataset and len(references) < FEW_INPUTS
+        training = list(filter(None, self.train_dataset["captions"][:])) if is_few else None
         found = validate(self.adapter, dataloader, self._validation_limit)
         self._validations[metric_key_prefix] = found, rows
         if all(references):

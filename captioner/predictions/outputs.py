@@ -19,7 +19,7 @@ class Outputs:
 
     def __init__(self, args: Any, inputs: list[str]) -> None:
         policy = {"resume": args.resume, "overwrite": args.overwrite}
-        self._table = args.output and open_table(args.output, args.num_captions, **policy)
+        self._table = args.output and open_table(args.output, args.num_captions, args.confidence, **policy)
         self._sidecars = args.sidecar and FilePerInput(sidecar_path, inputs, **policy)
         self._explanations = args.explain and FilePerInput(partial(explanation_path, args.explain), inputs, **policy)
 

@@ -1,4 +1,4 @@
-"""Scores a file of predictions. It needs no media, and imports neither torch nor transformers."""
+"""Scores a file of predictions. Except for image_match, that needs no media, torch or transformers."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from captioner.predictions.files import check_output_file
 from captioner.predictions.ids import match_predictions
 from captioner.predictions.reading import read_predictions
 from captioner.predictions.scores import ScoringOptions, scored
-from dataset_scripts.readers.annotations import read_annotations
+from dataset_scripts.readers.annotations import read_source, sources_in
 from dataset_scripts.readers.items import Annotations, Item, ReadOptions
 from dataset_scripts.tables.names import some, split_named
 
@@ -35,14 +35,16 @@ class ScoreOptions(ScoringOptions):
     prediction_id_column: str | None = option(None, "the column of their ids or files (default: detected)", "NAME")
 
 
-def score_file(references: str, **keywords: Any) -> Result:
+def score_file(references: Any, **keywords: Any) -> Result:
     read_options, own = take_all(keywords, ReadOptions, ScoreOptions)
     args = ScoreOptions(**own)
     if bool(args.predictions) == bool(args.save_document_frequencies):
         raise ValueError("Give either --predictions or --save-document-frequencies.")
     if args.save_document_frequencies:
         check_output_file(args.save_document_frequencies, args.overwrite)
-    annotations = read_annotations(references, **read_options)
+    options = ReadOptions(**read_options)
+    annotations = read_source(references, options, for_training=args.matches, may_be_bare=not args.needs_references)
+    references = " and ".join(map(str, sources_in(references)))
     _protect_inputs(args, annotations)
     if columns := annotations.columns:
         names = some(list(map(repr, columns["captions"])))
@@ -59,7 +61,7 @@ def score_file(references: str, **keywords: Any) -> Result:
         return match_predictions(found, everything, path, split)
 
     predictions = read(args.predictions)
-    items = _scorable(everything, predictions, split)
+    items = _scorable(everything, predictions, split, args.needs_references)
     if not items:
         where = f"the split {split} of {references}" if split else references
         raise ValueError(f"{args.predictions} names no item with captions in {where}: check the references and --split")
@@ -78,6 +80,7 @@ def score_file(references: str, **keywords: Any) -> Result:
     return scored(
         args,
         [item.id for item in items],
+        [item.file for item in items],
         [predictions[item.id] for item in items],
         [item.captions for item in items],
         training_captions=[caption for item in training for caption in item.captions] or None,
@@ -86,10 +89,14 @@ def score_file(references: str, **keywords: Any) -> Result:
     )
 
 
-def _scorable(everything: list[Item], predictions: dict[str, str], split: str | None) -> list[Item]:
+def _scorable(
+    everything: list[Item], predictions: dict[str, str], split: str | None, needs_references: bool
+) -> list[Item]:
     predicted = [item for item in everything if item.id in predictions and split in (None, item.split)]
     if left_out := len(predictions) - len(predicted):
         logger.warning("Predictions outside the split %s are left out: %d.", split, left_out)
+    if not needs_references:
+        return predicted
     _warn("These items have no reference, and are left out", [item for item in predicted if not item.captions])
     return [item for item in predicted if item.captions]
 

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from caption_common.options import option
 from caption_metrics import DocumentFrequencies, score
 from caption_metrics.diagnostics import diagnose
 from caption_metrics.meteor_process import require_meteor
-from caption_metrics.metrics import METRICS, parse_metrics
-from caption_metrics.scoring import choose_tokenizer
+from caption_metrics.metrics import METRICS, Mean, parse_metrics, split_names
+from caption_metrics.scoring import SCORER_VERSION, add_scores, choose_tokenizer, in_order
 from caption_metrics.significance import check_resampling
 from caption_metrics.tokenizers import TOKENIZERS
 from captioner.calls import Result
@@ -22,6 +24,7 @@ _LABELS = {f"bleu_{n}": f"BLEU-{n}" for n in (1, 2, 3, 4)} | {
     "rouge_l": "ROUGE-L",
     "cider_d": "CIDEr-D",
     "meteor": "METEOR",
+    "image_match": "image_match",
 }
 _DIAGNOSTICS = {
     "mean_length": "{:.1f} tokens long",
@@ -36,7 +39,10 @@ _option = partial(option, group="scoring")
 
 @dataclass(kw_only=True)
 class ScoringOptions:
-    metrics: tuple[str, ...] | None = _option(None, f"of {', '.join(METRICS)} (default: all that can run here)", "NAME")
+    metrics: tuple[str, ...] | None = _option(
+        None, f"of {', '.join(METRICS)} (default: those that can run here), and image_match", "NAME"
+    )
+    match_model: str | None = _option(None, "image_match's SigLIP (default: google/siglip2-base-patch16-224)", "ID")
     json: bool = _option(False, "print one JSON object")
     scoring_tokenizer: str = _option("auto", f"of {', '.join(TOKENIZERS)}; auto goes by the script", "NAME")
     language: str | None = _option(None, "tr or az, where the lower case of I is ı (default: detected)", "CODE")
@@ -59,8 +65,14 @@ class ScoringOptions:
                 f"--language {self.language} would have no effect: only tr and az have case rules of their own. Leave "
                 "it out."
             )
-        if self.metrics and "meteor" in parse_metrics(self.metrics):
+        asked = split_names(self.metrics or ())
+        self.matches = "image_match" in asked
+        self.text_metrics = [name for name in asked if name != "image_match"] if self.matches else self.metrics
+        self.needs_references = bool(self.text_metrics) or not self.matches
+        if self.text_metrics and "meteor" in parse_metrics(self.text_metrics):
             require_meteor()
+        if self.match_model and not self.matches:
+            raise ValueError("--match-model would have no effect: it needs image_match in --metrics.")
         check_resampling(self.confidence, self.resamples, self.resample_seed)
         self.frequencies = DocumentFrequencies.load(self.document_frequencies) if self.document_frequencies else None
         if self.frequencies or self.scoring_tokenizer != "auto":
@@ -72,6 +84,7 @@ class ScoringOptions:
 def scored(
     args: ScoringOptions,
     ids: Sequence[str],
+    files: Sequence[str],
     predictions: Sequence[str],
     references: Sequence[Sequence[str]],
     *,
@@ -83,19 +96,23 @@ def scored(
     tokenizer, frequencies = args.scoring_tokenizer, args.frequencies
     if tokenizer == "auto":
         tokenizer = choose_tokenizer(tokenizer, [text for group in references for text in group], frequencies)
-    result = score(
-        predictions,
-        references,
-        args.metrics,
-        tokenizer=tokenizer,
-        document_frequencies=frequencies,
-        per_item=args.per_item is not None,
-        intervals=args.intervals,
-        baseline=baseline,
-        confidence=args.confidence,
-        resamples=args.resamples,
-        seed=args.resample_seed,
-    )
+    result: dict[str, Any] = {"count": len(ids), "signature": f"version:{SCORER_VERSION}"}
+    if args.needs_references:
+        result = score(
+            predictions,
+            references,
+            args.text_metrics,
+            tokenizer=tokenizer,
+            document_frequencies=frequencies,
+            per_item=args.per_item is not None,
+            intervals=args.intervals,
+            baseline=baseline,
+            confidence=args.confidence,
+            resamples=args.resamples,
+            seed=args.resample_seed,
+        )
+    if args.matches:
+        result = _with_image_match(result, args, files, [predictions, *([] if baseline is None else [baseline])])
     if args.per_item:
         columns = {"id": ids, "caption": predictions, **result.pop("per_item")}
         rows = zip(*columns.values(), strict=True)
@@ -103,6 +120,20 @@ def scored(
     result["diagnostics"] = diagnose(predictions, training_captions, tokenizer)
     extra = dict(extra or {})
     return Result(result | extra, _as_text(result, extra, args.confidence), args.json)
+
+
+def _with_image_match(
+    result: dict[str, Any], args: ScoringOptions, files: Sequence[str], systems: list[Sequence[str]]
+) -> dict[str, Any]:
+    from captioner.matching import image_match
+    from modeling_captioning.backbones import portable_name
+    from trainers.image_match import DEFAULT_MODEL
+
+    model = args.match_model or DEFAULT_MODEL
+    statistics = [np.array([[value / 100, 1] for value in image_match(files, own, model)]) for own in systems]
+    resampling = (args.confidence, args.resamples, args.resample_seed)
+    add_scores(result, Mean("image_match"), statistics, args.per_item is not None, args.intervals, resampling)
+    return in_order(result | {"signature": f"{result['signature']}|image-match:{portable_name(model)}"})
 
 
 def _as_text(result: Mapping[str, Any], extra: Mapping[str, Any], confidence: float) -> str:

@@ -16,7 +16,9 @@ from dataset_scripts.tables.formulas import file_cell, text_cell, unguarded
 Record = dict[str, Any]  # "file" and "caption"; with --num-captions also "score" and "candidates".
 
 
-def open_table(path: Path, num_captions: int | None, *, resume: bool, overwrite: bool) -> "Table":
+def open_table(
+    path: Path, num_captions: int | None, confidence: bool = False, *, resume: bool, overwrite: bool
+) -> "Table":
     kind = {".jsonl": _JsonLines, ".ndjson": _JsonLines, ".csv": _Csv}.get(path.suffix.lower())
     if kind is None:
         raise ValueError(f"{path}: the format is not known; end --output with .jsonl or .csv")
@@ -24,14 +26,16 @@ def open_table(path: Path, num_captions: int | None, *, resume: bool, overwrite:
         raise ValueError(f"{path}: it is not a file; choose another --output")
     if path.exists() and not (resume or overwrite):
         raise ValueError(f"{path}: it exists; add --resume to continue it, or --overwrite to replace it")
-    return kind(path, num_captions, resume=resume, overwrite=overwrite)
+    return kind(path, num_captions, confidence, resume=resume, overwrite=overwrite)
 
 
 class Table(ABC):
     """The file is not touched before the first caption, so a run that cannot start loses nothing."""
 
-    def __init__(self, path: Path, num_captions: int | None, *, resume: bool, overwrite: bool) -> None:
-        self._path, self._num_captions = path, num_captions
+    def __init__(
+        self, path: Path, num_captions: int | None, confidence: bool = False, *, resume: bool, overwrite: bool
+    ) -> None:
+        self._path, self._num_captions, self._confidence = path, num_captions, confidence
         self._mode = "ab" if resume else "wb" if overwrite else "xb"
         self._done: set[str] = set()
         self._sound_bytes = 0  # What lies beyond is a record that an interrupted run left unfinished.
@@ -94,15 +98,17 @@ class _JsonLines(Table):
                 raise self._foreign(f'line {number} is not an object with "file" and "caption"')
             if ("candidates" in record) != bool(self._num_captions):
                 raise self._foreign(f"line {number} was written with another --num-captions")
+            if ("confidence" in record) != self._confidence:
+                raise self._foreign(
+                    f"line {number} was written {'without' if self._confidence else 'with'} --confidence"
+                )
             yield record["file"]
 
 
 class _Csv(Table):
     def _columns(self) -> list[str]:
-        if self._num_captions is None:
-            return ["file", "caption"]
-        further = (f"{name}_{rank}" for rank in range(2, self._num_captions + 1) for name in ("caption", "score"))
-        return ["file", "caption", "score", *further]
+        own = ["caption", *(["score"] if self._num_captions else []), *(["confidence"] if self._confidence else [])]
+        return ["file", *own, *(f"{name}_{rank}" for rank in range(2, (self._num_captions or 1) + 1) for name in own)]
 
     def _header(self) -> str:
         return ",".join(self._columns()) + "\n"
@@ -111,7 +117,7 @@ class _Csv(Table):
         cells = [file_cell(record["file"])]
         for candidate in record.get("candidates", [record]):
             cells.append(text_cell(candidate["caption"]))
-            cells += [candidate["score"]] if "score" in candidate else []
+            cells += [candidate[name] for name in ("score", "confidence") if name in candidate]
         cells += [""] * (len(self._columns()) - len(cells))
         text = io.StringIO()
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerow(cells)

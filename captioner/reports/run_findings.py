@@ -73,7 +73,7 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
 def _objective_of(stage: Json) -> str:
     own = {"objective": stage["objective"], "baseline": stage["settings"].get("baseline")}
     named = (name for name, (_, flags) in OBJECTIVES.items() if {"baseline": None, **flags} == own)
-    return next(named, stage["objective"])
+    return next(named, "leave-one-out" if stage["objective"] == "rloo" else stage["objective"])
 
 
 def _describe_inputs(findings: Findings, rows: Dataset) -> None:

@@ -7,6 +7,7 @@ from datasets import DatasetDict
 
 from caption_common.options import flag
 from captioner.runs.settings import BUNDLED
+from dataset_scripts.model_captions import all_captions
 from dataset_scripts.stored_features.locators import has_stored_features
 from modeling_captioning.bundled import bundled_words
 from modeling_captioning.words import split_words
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 # A run with one of these says which model it wants.
 _NAMING_A_MODEL = ("init", "model", "backbone", "recipe")
 _SHAPING_A_MODEL = ("architecture", "tokenizer", "min_count", "image_size", "resize", "num_frames")
+_LEARNT_FROM = ("train", "text", "uncaptioned")
 _CAPTIONS_READ, _LEAST_KNOWN_SHARE = 2000, 0.45
 
 
@@ -32,7 +34,7 @@ def choose_start(flags: dict[str, Any], data: DatasetDict, defaults: dict[str, A
     if has_stored_features(data):
         logger.info("Starting from nothing, since the bundled model reads pictures. --model names another decoder.")
         return "features"
-    captions = [own[0] for split in ("train", "text") if split in data for own in data[split]["captions"][:] if own]
+    captions = [own[0] for split in _LEARNT_FROM if split in data for own in all_captions(data[split]) if own]
     known = bundled_words()
     words = [word for caption in captions[:: 1 + len(captions) // _CAPTIONS_READ] for word in split_words(caption)]
     share = sum(word in known for word in words) / max(1, len(words))

@@ -29,7 +29,8 @@ _FIRST_RELEASE = Path(__file__).with_name("first_defaults.json")
 
 
 def current_defaults() -> Defaults:
-    recipes = {name: read_recipe(name) for name in recipe_names()} | {STOCK: {"model": STOCK, "batch_size": 8}}
+    recipes = {name: read_recipe(name) for name in recipe_names()}
+    recipes[STOCK] = {"model": STOCK, "objective": "gpc", "batch_size": 8}
     models = {}
     for name, model in ARCHITECTURES.items():
         recipes[name] = {"model": name, "backbone": _BACKBONE, **model.default_recipe}

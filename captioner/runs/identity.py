@@ -25,7 +25,7 @@ def settings_identity(settings: Settings) -> dict[str, Any]:
     del values["defaults"]
     for stage in ("text", "xe", "rl"):
         values[stage] = {name: value for name, value in values[stage].items() if not name.startswith(_INCIDENTAL)}
-    for name in ("backbone", "init", "detector", "tag_file"):
+    for name in ("backbone", "init", "detector", "tag_file", "teacher"):
         values[name] = values[name] and portable_name(values[name])
     return json.loads(json.dumps(values, default=str))
 
@@ -34,7 +34,11 @@ def data_identity(data: DatasetDict, start: Adapter) -> dict[str, str]:
     """Digests of what training reads. Withheld captions and the test split are no part of it."""
     digests = {"starting weights": weights_digest(start.starting_weights())}
     for split, rows in data.items():
-        columns = {name: rows[name][:] for name in ("captions", "objects", "tags") if name in rows.column_names}
+        columns = {
+            name: rows[name][:]
+            for name in ("captions", "model_captions", "objects", "tags")
+            if name in rows.column_names
+        }
         media = {} if split == "text" else {"media files": input_digests(rows["file"][:])}
         for name, values in (media | columns).items():
             digests[f"{split} {name}"] = xxhash.xxh3_64_hexdigest(json.dumps(values).encode())

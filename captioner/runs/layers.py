@@ -114,15 +114,24 @@ def resolve_settings(
     if init_model not in (None, model):
         kind = "a model of transformers" if init_model == STOCK else f"a model of the architecture {init_model}"
         raise ValueError(f"--init {settings.init} is {kind}, not {model}. Leave out --init, --model or --recipe.")
-    if "objective" not in flags.keys() | recipe.keys() and asks_for_rl(recipe | flags):
-        settings.objective = defaults["settings"]["objective"]
-    if "baseline" in settings.rl and "objective" not in flags.keys() | recipe.keys():
-        settings.objective = "scst"
+    if "objective" not in flags.keys() | recipe.keys():
+        settings.objective = _implied_objective(settings, recipe | flags)
     _refuse_contradictions(settings, flags)
     _refuse_wrong_types(settings)
-    if settings.objective == "scst":
+    if settings.objective in ("scst", "rloo"):
         settings.rl = {name: value for name, value in settings.rl.items() if name not in _GPC_ONLY}
     return settings
+
+
+def _implied_objective(settings: Settings, given: Layer) -> Any:
+    """Where none is named, the one that RL's settings are for."""
+    if "baseline" in settings.rl:
+        return "scst"
+    if settings.rl.keys() & _GPC_ONLY or settings.rl.get("num_samples") == 1:
+        return "gpc"
+    if settings.objective == "xe" and asks_for_rl(given):
+        return settings.defaults["settings"]["objective"]
+    return settings.objective
 
 
 def _refuse_wrong_types(settings: Settings) -> None:
@@ -141,6 +150,7 @@ def _refuse_wrong_types(settings: Settings) -> None:
 
 
 def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
+    can_label = "xe" in settings.stages and (settings.model != STOCK or bool(settings.teacher))
     unused = [
         (settings.init is not None, _FIXED_BY_INIT, "--init brings its own backbone, vocabulary and preprocessing"),
         (settings.init is not None and settings.model != STOCK, ["num_frames"], "--init brings its own preprocessing"),
@@ -152,6 +162,14 @@ def _refuse_contradictions(settings: Settings, flags: dict[str, Any]) -> None:
         (settings.objects != "detector", ["detector"], "it needs --objects detector"),
         (settings.sentences == "alone", _PICTURES_ONLY, "it needs pictures, from --data"),
         (settings.tokenizer != "word" or settings.model == STOCK, ["keep_style"], "this model writes text as it is"),
+        ("xe" not in settings.stages, ["teacher"], "only XE learns from a model's captions; add --objective xe"),
+        (settings.uncaptioned == 0, ["teacher"], "--uncaptioned 0 leaves it nothing to label"),
+        (not settings.teacher, ["teacher_options"], "it needs --teacher"),
+        (
+            bool(settings.uncaptioned) and not can_label,
+            ["uncaptioned"],
+            "it needs an XE stage, and a --teacher for a model of transformers",
+        ),
         (True, ["resume_from_checkpoint"], "running the same command again resumes by itself"),
     ]
     for applies, names, reason in unused:

@@ -2,35 +2,30 @@
 
 import gc
 import logging
-import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.utils import patch_environment
 from datasets import DatasetDict
 
-from caption_common.atomic import model_files, new_folder
 from captioner.runs.choice import choose_start
-from captioner.runs.cross_validation import CrossValidation
-from captioner.runs.data import read_data, training_data
+from captioner.runs.data import lacks_references, read_data, training_data
 from captioner.runs.defaults import defaults_of
 from captioner.runs.folder import RunFolder
 from captioner.runs.hub import RunRepository
 from captioner.runs.identity import data_identity, settings_identity
-from captioner.runs.layers import for_inputs
+from captioner.runs.layers import asks_for_rl, for_inputs
 from captioner.runs.settings import Settings
-from captioner.runs.stages import TRAINERS, fit_epochs_to_data, stage_arguments
+from captioner.runs.stage_runner import StageRunner
+from captioner.runs.stages import stage_arguments
 from captioner.runs.start import load_start, new_model, settings_for, start_of
+from captioner.runs.uncaptioned import uncaptioned_inputs
 from captioner.runs.wording import fit_wording
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.texts import load_texts
 from modeling_captioning.devices import describe_device
 from trainers import CaptionTrainingArguments
-from trainers.adapters.base import Adapter
-from trainers.hub_checkpoints import HubCheckpoints
-from trainers.resumable import checkpoints_in
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +59,10 @@ def run_training(
         data, chosen = source, None
         if read_options is not None:
             data = DatasetDict() if source is None else read_data(source, read_options, settings)
+            if source is not None and (uncaptioned := uncaptioned_inputs(data, source, read_options, settings)):
+                data["uncaptioned"] = uncaptioned
+            if "train" in data and lacks_references(data["train"], data.get("uncaptioned")):
+                flags = _without_rl(flags)
             if texts is not None:
                 data["text"] = load_texts(texts, read_options.get("encoding"))
             settings = settings_for(flags, defaults, chosen := choose_start(flags, data, defaults))
@@ -74,7 +73,8 @@ def run_training(
         data, facts = training_data(data, settings, start, may_cross_validate=read_options is not None)
         if start is None and "train" not in data:
             raise ValueError("A new model needs pictures. With --texts alone, leave out the flags that name a model.")
-        model = start or new_model(settings, data["train"], processes.device.type == "cpu", data.get("text"))
+        more_words = (data.get("text"), data.get("uncaptioned"))
+        model = start or new_model(settings, data["train"], processes.device.type == "cpu", *more_words)
         identity["data"] = data_identity(data, model)
         folder.refuse_other_run(identity)
         if hub:
@@ -99,7 +99,7 @@ def run_training(
                 is_last = objective == settings.stages[-1]
                 if is_last or not folder.stage_model(objective).exists():
                     pusher = hub.for_stage(objective, settings, run) if hub and processes.is_main_process else None
-                    _run_stage(model, objective, args, data, folder, settings, run, pusher)
+                    StageRunner(model, objective, data, folder, settings, run).train(args, pusher)
                 if not is_last:
                     del model
                     gc.collect()  # A trainer and its model refer to each other.
@@ -111,50 +111,17 @@ def run_training(
     return folder.record() | ({"url": hub.push_model(output)} if hub else {})
 
 
+def _without_rl(flags: dict[str, Any]) -> dict[str, Any]:
+    if asks_for_rl(flags) or flags.get("objective", "xe") != "xe":
+        raise ValueError(
+            "RL needs people's captions as references, and nearly all of these are a model's. Leave RL out."
+        )
+    return {**flags, "objective": "xe"}
+
+
 def _stages(settings: Settings, folder: RunFolder, warm_up: Path | None) -> dict[str, CaptionTrainingArguments]:
     return {
         name: stage_arguments(settings, name, folder.checkpoints / name, start_of(settings))
         for name in settings.stages
         if name != "xe" or warm_up is None
     }
-
-
-def _run_stage(
-    model: Adapter,
-    objective: str,
-    args: CaptionTrainingArguments,
-    data: DatasetDict,
-    folder: RunFolder,
-    settings: Settings,
-    run: dict[str, Any],
-    pusher: HubCheckpoints | None,
-) -> None:
-    train = data["text" if objective == "text" else "train"]
-    fit_epochs_to_data(args, settings, objective, train)
-    if "validation" not in data and objective == "text":
-        args.eval_strategy = type(args.eval_strategy)("no")
-
-    def save(record: dict[str, Any], target: Path) -> None:
-        model.attach_record(record)
-        if args.should_save:
-            with model_files(target) if target == folder.path else new_folder(target) as staging:
-                model.save(staging)
-
-    # Logs outlive the checkpoints.
-    with patch_environment(TENSORBOARD_LOGGING_DIR=os.environ.get("TENSORBOARD_LOGGING_DIR", folder.logs / objective)):
-        if objective == "xe" and run.get("cross_validated"):
-            folds = CrossValidation(model, args, train)
-            folds.choose()
-            record, held_out = folds.first_fold()
-            save({**record, "run": {**run, "held_out": held_out, "cross_validated": False}}, folder.xe_model)
-            save({**folds.train_on_all(), "run": run}, folder.path)
-        else:
-            trainer = TRAINERS[objective](model, args, train_dataset=train, eval_dataset=data.get("validation"))
-            trainer.hub = pusher
-            trainer.train(resume_from_checkpoint=bool(checkpoints_in(Path(args.output_dir))))
-            is_last = objective == settings.stages[-1]
-            if not is_last or (objective == "xe" and run.get("keeps_xe")):
-                save({**trainer.record, "run": run}, folder.stage_model(objective))
-            if is_last:
-                save({**trainer.record, "run": run}, folder.path)
-    PartialState().wait_for_everyone()

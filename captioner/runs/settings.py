@@ -16,6 +16,7 @@ _what = partial(option, group="what to train", least=1)
 _pace = partial(option, None, group="how long and how fast", least=0)
 _input = partial(option, group="text and pixels", least=1)
 _stock = partial(option, None, group="fine-tuning a model of transformers, given by --init", least=1)
+_labels = partial(option, None, group="pictures with no caption")
 _task = partial(option, group="MLAIC's extra tasks")
 
 
@@ -27,7 +28,7 @@ class Settings:
     """
 
     model: str = _what("lstm", "the architecture: lstm, mlaic or transformer", "NAME")
-    objective: Literal["xe", "scst", "gpc"] = _what("gpc", "what follows the XE warm-up, if anything")
+    objective: Literal["xe", "rloo", "scst", "gpc"] = _what("rloo", "what follows the XE warm-up, if anything")
     backbone: str | None = _what(None, "a transformers vision model or folder (default: microsoft/resnet-50)", "ID")
     init: str | None = _what(
         None, "`bundled`, or a captioner of ours or of transformers, for which RL skips XE", "MODEL"
@@ -36,6 +37,10 @@ class Settings:
     train_inputs: int | None = _what(None, "keep N training inputs, chosen by the seed", "N")
     validation_inputs: int | None = _what(None, "validate on N inputs, the same for every seed", "N")
     skip_unusable: bool = _what(False, "leave out files that cannot be read", negatable=True)
+
+    uncaptioned: int | None = _labels("learn from N of them (default: 1,000, or all with a teacher)", "N", least=0)
+    teacher: str | None = _labels("a captioner that labels them (default: the model itself)", "MODEL")
+    teacher_options: dict[str, Any] | None = _labels("flags of `caption` for it, as '{max_new_tokens: 30}'", "YAML")
 
     tokenizer: Literal["word", "subword"] = _input("word", "subword keeps case and punctuation")
     keep_style: bool = _input(False, "give words the captions' case and punctuation", negatable=True)
@@ -96,4 +101,4 @@ class Shortcuts:
     xe_epochs: float | None = _pace("passes over the captions (default: from the data's size)", "N")
     rl_epochs: float | None = _pace("passes over the inputs (default: from the data's size)", "N")
     batch_size: int | None = _pace("examples in a step, over all devices and accumulation", "N", least=1)
-    rl_learning_rate: float | None = _pace("of SCST and GPC; --learning-rate is XE's", "RATE")
+    rl_learning_rate: float | None = _pace("of the RL stage; --learning-rate is XE's", "RATE")

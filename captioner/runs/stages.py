@@ -6,12 +6,13 @@ from pathlib import Path
 from datasets import Dataset
 
 from captioner.runs.settings import STOCK, Settings
-from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
+from dataset_scripts.model_captions import all_captions
+from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, RLOOTrainer, SCSTTrainer
 from trainers.arguments import STARTS
 from trainers.text.trainer import TextTrainer
 
 TRAINERS: dict[str, type[CaptionTrainer]] = {
-    trainer.objective: trainer for trainer in (TextTrainer, CaptionTrainer, SCSTTrainer, GPCTrainer)
+    trainer.objective: trainer for trainer in (TextTrainer, CaptionTrainer, SCSTTrainer, GPCTrainer, RLOOTrainer)
 }
 
 
@@ -48,7 +49,9 @@ def stage_arguments(settings: Settings, objective: str, folder: Path, start: str
 def fit_epochs_to_data(args: CaptionTrainingArguments, settings: Settings, objective: str, train: Dataset) -> None:
     if "num_train_epochs" in settings.arguments(objective) or settings.model == STOCK:
         return
-    steps = steps_per_epoch(args, objective, [len(captions) for captions in train["captions"][:]])
+    steps = steps_per_epoch(
+        args, objective, list(map(len, all_captions(train) if _kind(objective) == "xe" else train["captions"][:]))
+    )
     rule = settings.defaults["epochs"]["adapting" if settings.adapts and _kind(objective) == "xe" else _kind(objective)]
     epochs = min(rule["most_epochs"], math.ceil(rule["fewest_steps"] / steps))
     args.num_train_epochs = max(rule.get("fewest_epochs", args.num_train_epochs), epochs)

@@ -15,6 +15,7 @@ from caption_common.atomic import holds_model
 from captioner.runs.defaults import former_defaults
 from captioner.runs.layers import STOCK_ONLY, resolve_settings
 from captioner.runs.settings import BUNDLED, STOCK, Settings
+from dataset_scripts.model_captions import all_captions
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.stored_features.reading import read_features
 from model_cards.record import record_of
@@ -35,8 +36,9 @@ _INPUTS_SAMPLED, _RARELY = 5000, 0.05
 _PROCESSOR_SETTINGS = ("tokenizer", "min_count", "max_caption_length", "image_size", "resize", "num_frames")
 
 
-def new_model(settings: Settings, train: Dataset, on_cpu: bool, texts: Dataset | None = None) -> Adapter:
-    captions = train["captions"][:] + (texts["captions"][:] if texts else [])
+def new_model(settings: Settings, train: Dataset, on_cpu: bool, *others: Dataset | None) -> Adapter:
+    """The vocabulary also takes in the words of `others`."""
+    captions = [own for rows in (train, *others) if rows for own in all_captions(rows)]
     architecture = ARCHITECTURES[settings.model]
     chosen = {name: value for name in _PROCESSOR_SETTINGS if (value := getattr(settings, name)) is not None}
     if is_stored := has_stored_features(train):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from caption_common.messages import printable
+from model_cards.card import stage_name
 from trainers.validation import FEW_INPUTS
 
 _EXAMPLES, _MOSTLY = 3, 50
@@ -18,7 +19,7 @@ def verdict(stages: list[dict[str, Any]], is_from_nothing: bool) -> str:
     lines = [f"CIDEr-D {how} {last['inputs']:,} inputs that the model had not learnt from, with 95% intervals:"]
     for stage in scored:
         is_first = is_from_nothing and stage is stages[0]
-        lines.append(f"  {stage['objective'].upper()}: {_change(stage['validation'], is_first)}")
+        lines.append(f"  {stage_name(stage)}: {_change(stage['validation'], is_first)}")
     is_unchanged = all(stage["validation"]["step"] == 0 for stage in scored)
     earlier = [] if is_from_nothing or is_unchanged else scored[0]["validation"].get("before", {}).get("examples", [])
     for place, example in enumerate(last["examples"][:_EXAMPLES]):

@@ -3,6 +3,7 @@
 from datasets import DatasetDict
 
 from captioner.runs.settings import Settings
+from dataset_scripts.model_captions import model_captions
 from modeling_captioning.styling import learn_style
 from modeling_captioning.vocabulary import length_limit
 from trainers.adapters.base import Adapter
@@ -16,7 +17,7 @@ def fit_wording(adapter: Adapter, data: DatasetDict, settings: Settings) -> None
             raise ValueError("--texts needs one of this package's own models. Leave out --init for the bundled one.")
         return
     model, processor, bridge = adapter.model, adapter.processor, bridge_of(adapter.model)
-    groups = [[text for own in data[name]["captions"][:] for text in own] for name in ("train", "text") if name in data]
+    groups = _caption_groups(data)
     if bridge is None and "text" in data:
         backbone = model.config.backbone_name if settings.init else settings.backbone
         fit_bridge(adapter, str(backbone), data["text"], data.get("train"))
@@ -32,3 +33,10 @@ def fit_wording(adapter: Adapter, data: DatasetDict, settings: Settings) -> None
         # Where there are both, the captions of the user's own pictures set the style.
         processor.style = learn_style(groups[0]) if settings.keep_style else None
         model.attach_processor(processor)
+
+
+def _caption_groups(data: DatasetDict) -> list[list[str]]:
+    """People's captions of pictures, sentences without pictures, and models' captions: those that there are."""
+    by_people = [data[name]["captions"][:] for name in ("train", "text") if name in data]
+    by_models = [own for name in ("train", "uncaptioned") if name in data for own in model_captions(data[name])]
+    return [texts for rows in (*by_people, by_models) if (texts := [text for own in rows for text in own])]

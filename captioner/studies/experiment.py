@@ -23,6 +23,7 @@ from captioner.studies.folder import Json, Run, StudyFolder
 from captioner.studies.grid import Cell
 from captioner.studies.schedule import Job
 from dataset_scripts.checking import input_digests, require_usable
+from dataset_scripts.model_captions import without_model_captions
 from dataset_scripts.selection import hold_out, keep_inputs
 from dataset_scripts.stored_features.locators import has_stored_features
 from trainers import CaptionTrainingArguments
@@ -44,7 +45,7 @@ class Experiment:
         data, _ = require_usable(data, self.settings.skip_unusable)
         if "train" not in data:
             raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
-        training = with_captions(data["train"], "training")
+        training = with_captions(without_model_captions(data["train"]), "training")
         if split in data and any(data[split]["captions"][:]):
             scored = with_captions(data[split], split)
         else:
@@ -111,6 +112,7 @@ class Experiment:
         if cell.objective == "xe" and cell.is_plain and cell.seed == plan["tuning"]["seed"] and plan["noise_batches"]:
             data, _ = training_data(self.data, self.cell_settings(cell), adapter)
             rl = stage_arguments(self.settings, "gpc", Path(cell.name), self.start)
+            adapter.set_temperature(rl.temperature)
             batches = (rl.per_device_train_batch_size, plan["noise_batches"])
             result["noise"] = noise_of(
                 adapter, data, *batches, reward=split_reward(rl.reward)[0] or "cider_d", tokenizer=self.tokenizer

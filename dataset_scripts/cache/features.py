@@ -23,7 +23,7 @@ from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 
 # Raise this whenever the same file, weights and settings come to give other features.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _FILES_IN_BATCH, _FRAMES_IN_BATCH = 32, 256
 _CONFIG_KEYS_WITHOUT_EFFECT = {"architectures", "dtype", "id2label", "label2id", "transformers_version"}
 
@@ -44,10 +44,18 @@ def feature_store(model: Captioner, processor: CaptioningProcessor) -> FeatureSt
 
 
 def cached_features(
-    files: Sequence[str], model: Captioner, processor: CaptioningProcessor, processes: PartialState | None = None
+    files: Sequence[str],
+    model: Captioner,
+    processor: CaptioningProcessor,
+    processes: PartialState | None = None,
+    store: FeatureStore | None = None,
 ) -> CachedFeatures:
-    """The features of `files`, computing those that the cache lacks. All of `processes` must call this together."""
-    store, digests = feature_store(model, processor), file_digests(files)
+    """The features of `files`, computing those that the cache lacks. All of `processes` must call this together.
+
+    A caller that comes often, with a few files, keeps the model's `store`.
+    """
+    is_few = store is not None and len(files) <= _FILES_IN_BATCH
+    store, digests = feature_store(model, processor) if store is None else store, file_digests(files)
     missing = list({digest: file for digest, file in zip(digests, files, strict=True) if digest not in store}.items())
     # A run that is killed and started again forms the same batches, and so gets the same bits.
     size = max(1, min(_FILES_IN_BATCH, _FRAMES_IN_BATCH // processor.num_frames))
@@ -63,8 +71,9 @@ def cached_features(
         store.refresh()
         # Machines that share no disk each need every feature.
         batches = [batch for batch in batches if any(digest not in store for digest in batch)]
-    _compute(batches, store, model, processor)
-    store.refresh()
+    if batches:
+        _compute(batches, store, model, processor, quiet=is_few)
+        store.refresh()
     return CachedFeatures(store, digests)
 
 

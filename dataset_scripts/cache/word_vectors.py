@@ -1,7 +1,8 @@
-"""Where the text tower of a model such as SigLIP puts single words, computed once and kept."""
+"""Where the text tower of a model such as SigLIP puts words and captions, computed once and kept."""
 
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,40 +22,58 @@ from modeling_captioning.onednn import suits
 
 _CACHE_VERSION = 1
 _PROMPT = "a photo of {}"
-_WORDS_IN_BATCH = 8
+_BATCH = 8
 
 
 def word_vectors(backbone: str, words: Sequence[str], device: Any = "cpu") -> Tensor:
     """(words, channels), each of length 1."""
-    try:
-        tower, tokenizer = _load_text_tower(backbone)
-    except OSError as error:
-        raise OSError(
-            f"New words need the text tower of {backbone}, which cannot be loaded: {str(error).splitlines()[0]} "
-            "Connect to the Hub once, or name its folder with --backbone."
-        ) from error
-    folder = cache_root() / "words" / f"v{_CACHE_VERSION}-{weights_digest(tower)}"
-    store = FeatureStore(folder, (tower.config.projection_size,), np.float32)
-    keys = {word: xxhash.xxh3_64_hexdigest(word.encode()) for word in words}
-    if missing := [word for word, key in keys.items() if key not in store]:
-        store.require_space(len(missing))
-        tower = tower.to(device)
-        tower = frozen_copy(tower) if suits(next(tower.parameters())) else tower
-        with tqdm(total=len(missing), desc="Words", unit="word", mininterval=1 if sys.stderr.isatty() else 30) as bar:
-            for start in range(0, len(missing), _WORDS_IN_BATCH):
-                batch = missing[start : start + _WORDS_IN_BATCH]
-                store.append([keys[word] for word in batch], _embedded(tower, tokenizer, batch))
-                bar.update(len(batch))
-        store.refresh()
-    return torch.from_numpy(store.read([keys[word] for word in words]))
+    return TextTower(backbone, device).cached(words, _PROMPT, "word")
 
 
-@torch.no_grad()
-def _embedded(tower: Any, tokenizer: Any, words: list[str]) -> np.ndarray:
-    # SigLIP reads its result off the last place, and was trained with full padding and no mask.
-    padding = {"padding": "max_length", "max_length": tower.config.max_position_embeddings, "truncation": True}
-    tokens = tokenizer([_PROMPT.format(word) for word in words], return_tensors="pt", **padding)["input_ids"]
-    return torch.nn.functional.normalize(tower(tokens.to(tower.device)).pooler_output).cpu().numpy()
+class TextTower:
+    def __init__(self, backbone: str, device: Any = "cpu") -> None:
+        try:
+            self._tower, self._tokenizer = _load_text_tower(backbone)
+        except OSError as error:
+            raise OSError(
+                f"The text tower of {backbone} cannot be loaded: {str(error).splitlines()[0]} Connect to the Hub "
+                "once, or name its folder with --backbone."
+            ) from error
+        self._device, self._digest = device, weights_digest(self._tower)
+        self._stores: dict[str, FeatureStore] = {}
+
+    @cached_property
+    def _fastest(self) -> Any:
+        tower = self._tower.to(self._device)
+        return frozen_copy(tower) if suits(next(tower.parameters())) else tower
+
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """(texts, channels), each of length 1."""
+        # SigLIP reads its result off the last place, and was trained with full padding and no mask.
+        length = self._tower.config.max_position_embeddings
+        tokens = self._tokenizer(
+            list(texts), return_tensors="pt", padding="max_length", max_length=length, truncation=True
+        )
+        parts = [self._fastest(part.to(self._device)).pooler_output for part in tokens["input_ids"].split(_BATCH)]
+        return torch.nn.functional.normalize(torch.cat(parts).float()).cpu()
+
+    def cached(self, texts: Sequence[str], template: str, kind: str) -> Tensor:
+        """Each `kind` of text has one `template`, and a store of its own."""
+        if kind not in self._stores:
+            folder = cache_root() / f"{kind}s" / f"v{_CACHE_VERSION}-{self._digest}"
+            self._stores[kind] = FeatureStore(folder, (self._tower.config.projection_size,), np.float32)
+        store, keys = self._stores[kind], {text: xxhash.xxh3_64_hexdigest(text.encode()) for text in texts}
+        if missing := [text for text, key in keys.items() if key not in store]:
+            store.require_space(len(missing))
+            shown = {"desc": f"{kind.capitalize()}s", "unit": kind, "disable": len(missing) <= _BATCH}
+            with tqdm(total=len(missing), mininterval=1 if sys.stderr.isatty() else 30, **shown) as bar:
+                for start in range(0, len(missing), _BATCH):
+                    batch = missing[start : start + _BATCH]
+                    store.append([keys[text] for text in batch], self.embed(list(map(template.format, batch))).numpy())
+                    bar.update(len(batch))
+            store.refresh()
+        return torch.from_numpy(store.read([keys[text] for text in texts]))
 
 
 def _load_text_tower(backbone: str) -> tuple[Any, Any]:

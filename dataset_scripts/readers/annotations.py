@@ -6,21 +6,25 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from caption_common.messages import printable_errors
 from dataset_scripts.cache.embedded import folder_of_views
+from dataset_scripts.readers.caption_log import CaptionLog
 from dataset_scripts.readers.cells import is_spreadsheet_error
 from dataset_scripts.readers.dataset_objects import read_datasets
-from dataset_scripts.readers.folders import read_folder
+from dataset_scripts.readers.folders import NoAnnotationsError, read_folder
+from dataset_scripts.readers.format import AnnotationFile
 from dataset_scripts.readers.hub import is_hub_id, read_hub
 from dataset_scripts.readers.instances import add_instances
 from dataset_scripts.readers.items import Annotations, Credit, Item, Part, ReadOptions
+from dataset_scripts.readers.joining import join
 from dataset_scripts.readers.media_search import AmbiguousMediaError, MediaSearch, readable_name, storable_path
 from dataset_scripts.readers.registry import read_file
+from dataset_scripts.readers.sidecars import pictures_in
 from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import SPLITS, is_link, some, split_named, without_media_suffix
 
@@ -44,22 +48,78 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
+def sources_in(source: Any) -> list[Any]:
+    """A list of paths or data sets is several sources."""
+    if isinstance(source, list | tuple) and source and all(map(_is_source, source)):
+        return list(source)
+    return [source]
+
+
+def _is_source(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or hasattr(source, "column_names")
+
+
 @printable_errors()
 @_without_cycle_collection()
-def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Annotations:
-    """With `for_training`, two files for one id are an error, and instances files beside the data are read."""
+def read_source(source: Any, options: ReadOptions, *, for_training: bool, may_be_bare: bool = False) -> Annotations:
+    """With `for_training`, two files for one id are an error, and instances files beside the data are read.
+
+    A folder of pictures with no captions is a source if it `may_be_bare`, or if it is one of several.
+    """
+    sources = sources_in(source)
+    if len(sources) == 1:
+        annotations = _read_one(sources[0], options, for_training, may_be_bare)
+    else:
+        annotations = join([_read_one(one, _options_for(one, options), for_training, True) for one in sources])
+    _make_ids_unique(annotations.splits)
+    if "group" in annotations.columns:
+        for item in (item for items in annotations.splits.values() for item in items):
+            item.group = item.group or item.id  # an item in no group is a group of its own
+    return annotations
+
+
+def _options_for(source: Any, options: ReadOptions) -> ReadOptions:
+    """A caption log has no columns, and says where its pictures are."""
+    is_file = isinstance(source, str | os.PathLike) and _absolute(source).is_file()
+    if is_file and CaptionLog().recognises(AnnotationFile(_absolute(source), options)):
+        return ReadOptions(features=options.features)
+    return options
+
+
+def unlisted_pictures(source: Any, options: ReadOptions, listed: Iterable[str]) -> list[Item]:
+    """The pictures and clips in the data's folders that no annotation names, and that no split folder holds out."""
+    files = {os.path.realpath(file) for file in listed}
+    if options.features or any(map(os.path.isdir, files)):  # The frames of a clip are no pictures of their own.
+        return []
+    places = [options.media] if options.media else sources_in(source)
+    folders = [_absolute(one) for one in places if isinstance(one, str | os.PathLike) and _absolute(one).is_dir()]
+    found = {os.path.realpath(item.file): item for folder in folders for item in pictures_in(folder)}
+    if not files & found.keys():  # Then these are the sources of joined or unpacked inputs, or unrelated.
+        return []
+    unlisted = [item for file, item in found.items() if file not in files and item.split in (None, "train")]
+    return [Item(item.id, storable_path(item.file), [], "train") for item in unlisted]
+
+
+def _read_one(source: Any, options: ReadOptions, for_training: bool, may_be_bare: bool) -> Annotations:
     media = _absolute(options.media) if options.media else None
     if media and for_training and not media.is_dir():
         raise FileNotFoundError(f"--media {options.media} is not a folder. Name the folder that holds the media.")
     if media and options.features:
         raise ValueError("--features takes the place of the pictures or clips in --media. Give one of them.")
-    parts, data_folder = _read_parts(source, options)
+    try:
+        parts, data_folder = _read_parts(source, options)
+    except NoAnnotationsError:
+        data_folder = _absolute(source)
+        if not (may_be_bare and (pictures := pictures_in(data_folder))):
+            raise
+        logger.info("%s holds no captions, and %d pictures or clips.", source, len(pictures))
+        parts, options = [Part(str(data_folder), "folder of media", data_folder, pictures)], ReadOptions()
     if options.named_columns and not any(part.columns for part in parts):
         raise ValueError(
             f"{parts[0].source} ({parts[0].format}) has no column {options.named_columns[0]!r}: "
             "this format has no columns. Leave the option out, or name a table."
         )
-    if not any(part.items for part in parts):
+    if not any(part.items for part in parts) and not (may_be_bare and parts[0].format == CaptionLog.name):
         raise ValueError(f"{parts[0].source} lists no pictures or clips. It needs a file name and a caption for each.")
     for part in parts:
         _drop_spreadsheet_errors(part)
@@ -75,15 +135,10 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool) -> Ann
         _locate_features(items, options)
     elif for_training:
         _refuse_links_with_one_file(items)
-    splits = _merged(items)
-    _make_ids_unique(splits)
-    if any("group" in part.columns for part in parts):
-        for item in items:
-            item.group = item.group or item.id  # an item in no group is a group of its own
     listed = dict.fromkeys(name for part in parts for name in part.object_names)
     used = {name for item in items for name in item.objects or ()}
     return Annotations(
-        splits=splits,
+        splits=_merged(items),
         format=" and ".join(dict.fromkeys(part.format for part in parts)),
         sources=[*dict.fromkeys(part.source for part in parts), *map(str, instance_files)],
         columns={role: names for part in reversed(parts) for role, names in part.columns.items()},
@@ -194,6 +249,7 @@ def _merged(items: list[Item]) -> dict[str, list[Item]]:
         first = splits[item.split].setdefault((item.file, unicodedata.normalize("NFC", name).casefold()), item)
         if first is not item:
             first.captions += item.captions
+            first.model_captions = [*first.model_captions, *item.model_captions]
             first.objects = item.objects if first.objects is None else first.objects
     return {split: list(found.values()) for split, found in splits.items() if found}
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from dataset_scripts.readers import coco, credits
+from dataset_scripts.readers.caption_log import REVIEW_SUFFIX
 from dataset_scripts.readers.cells import is_phrase
 from dataset_scripts.readers.dataset_objects import read_saved
 from dataset_scripts.readers.format import AnnotationFile
@@ -43,6 +44,10 @@ _MENTIONS_CAPTIONS = re.compile(r"\.(jpe?g|png|gif|webp|mp4|avi)\b|\A.*[\t,;|\"]
 _SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl|tar|tgz)")
 
 
+class NoAnnotationsError(ValueError):
+    """The folder may still hold pictures."""
+
+
 def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return read_saved(folder, options)
@@ -63,7 +68,7 @@ def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
                 _pass_over(list(parts), "names none of the folder's pictures or clips")
                 return [sidecars]
         if not parts:
-            raise ValueError("\n".join([_nothing_found(folder), *map(str, list(refusals.values())[:3])]))
+            raise NoAnnotationsError("\n".join([_nothing_found(folder), *map(str, list(refusals.values())[:3])]))
         _require_one_set(folder, list(parts))
         # The test split must not vanish because its columns were not understood.
         for path, refusal in refusals.items():
@@ -101,6 +106,9 @@ def _candidates(folder: Path) -> tuple[list[Path], bool]:
                     places.append((Path(entry.path), depth + 1))
             elif entry.name not in sidecars and entry.is_file() and _may_be_annotations(entry.name):
                 paths.append(Path(entry.path))
+    for log in [path for path in paths if path.name.endswith(REVIEW_SUFFIX)]:
+        logger.info("%s is a review, which is read only if it is named as another --data.", log)
+        paths.remove(log)
     return _without_packed_copies(folder, paths), has_sidecars
 
 
@@ -210,5 +218,5 @@ def _nothing_found(folder: Path) -> str:
     return (
         f"{folder} holds no annotations that can be read. It needs a table of file names and captions (CSV, XLSX, "
         "JSON, JSON Lines or Parquet), a known data set's or tool's files, or a .txt beside each picture. If they are "
-        "elsewhere, name that file, and this folder with --media."
+        "elsewhere, name that file, and this folder with --media. To write some, run `captioner review`."
     )

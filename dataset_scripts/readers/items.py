@@ -1,6 +1,7 @@
 """What every reader returns, and the options that steer them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -67,6 +68,8 @@ class Item:
     objects: list[str] | None = None
     group: str | None = None
     views: list[str] | None = None  # All the files of an input that has several. `file` is the first.
+    model_captions: Sequence[str] = ()  # Written by a model. XE learns from them, and they are never references.
+    withdrawn: Sequence[str] = ()  # Captions that other sources give this input, and that a reviewer took back.
 
 
 @dataclass(frozen=True)

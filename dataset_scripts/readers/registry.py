@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dataset_scripts.readers.caption_log import CaptionLog
 from dataset_scripts.readers.chat import Chat
 from dataset_scripts.readers.coco import KarpathyJson, OfficialCoco
 from dataset_scripts.readers.credits import credit_for
@@ -21,6 +22,7 @@ from dataset_scripts.tables.names import has_media_suffix
 
 # The first that recognises a file reads it.
 FORMATS: list[Format] = [
+    CaptionLog(),
     KarpathyJson(),
     VizWiz(),
     OfficialCoco(),

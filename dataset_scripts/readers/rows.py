@@ -37,11 +37,15 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
     if not table.rows:
         raise NoCaptionsError(f"{table.source} has no rows. It needs a file name and a caption in each.")
     _unify_keys(table)
+    is_marked = {"captions", "model_captions"} <= set(table.columns) and "model_captions" not in options.named_columns
+    if is_marked:
+        table.columns = [column for column in table.columns if column != "model_captions"]
     columns = choose_columns(table, with_feature_column(table, options, folder))
     items: dict[tuple[str, str], list[Item]] = {}
     for index, row in enumerate(table.rows):
         try:
             if item := _item(_repaired(row, table), columns):
+                item.model_captions = captions_in(row.get("model_captions")) if is_marked else ()
                 _add(items.setdefault((item.id, item.file), []), item)
         except ValueError as error:
             raise ValueError(f"{table.where(index)}: {error}.") from None
@@ -126,6 +130,8 @@ def _add(same_file: list[Item], item: Item) -> None:
     if known.group and item.group and known.group != item.group:
         raise ValueError(f"{item.id} is in the groups {known.group!r} and {item.group!r}; give it one")
     known.captions += item.captions
+    if item.model_captions:
+        known.model_captions = [*known.model_captions, *item.model_captions]
     known.split, known.group = known.split or item.split, known.group or item.group
     if item.objects is not None:
         # Labels repeated beside each caption are the same instances.

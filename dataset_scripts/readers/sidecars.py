@@ -59,6 +59,12 @@ def read_sidecars(folder: Path, options: ReadOptions) -> Part | None:
     return Part(str(folder), "text file beside each media file", folder, items)
 
 
+def pictures_in(folder: Path) -> list[Item]:
+    """Every picture and clip in a folder and below it, without captions."""
+    names = {media: readable_name(media.relative_to(folder).as_posix()) for media, _ in _walk(folder, set())}
+    return [Item(name, str(media), [], _split_of(name)) for media, name in names.items()]
+
+
 def _reads_as_one_description(lines: list[str]) -> bool:
     """It has a heading, paragraphs of several sentences, or a sentence that goes on in the next line."""
     text = "\n".join(line.strip() for line in lines)

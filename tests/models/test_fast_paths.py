@@ -140,3 +140,12 @@ def test_without_dropout_reaches_nested_layers_and_those_of_torch(make_model):
     with model.without_dropout():
         assert model.nested(values).equal(model.nested(values))
     assert not model.nested(values).equal(model.nested(values))
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_a_gradients_product_is_the_plain_one_on_either_processor(capability, monkeypatch):
+    if not onednn.is_usable():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    left, right = torch.randn(9, 40).T, torch.randn(9, 24)
+    torch.testing.assert_close(onednn.product(left, right), (left.double() @ right.double()).float())

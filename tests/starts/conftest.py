@@ -1,35 +1,14 @@
-"""A tiny SigLIP, and a bundled model that was made on it as the real one is."""
+"""A bundled model that was made on a tiny SigLIP as the real one is."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import SiglipConfig, SiglipModel
 
 import captioner
 from caption_cli.demo_data import draw_data_set
 from modeling_captioning import bundled
-from modeling_captioning.vocabulary import build_tokenizer
-
-NEW_WORDS = "ring disc box crimson above ein roter kreis"
-
-
-@pytest.fixture(scope="session")
-def siglip(tmp_path_factory, shapes):
-    folder = tmp_path_factory.mktemp("towers") / "tiny-siglip"
-    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-    captions = [text for own in shapes["train"]["captions"][:] for text in own]
-    tokenizer = build_tokenizer([*captions, NEW_WORDS, "a photo of"], "word", 1)
-    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    text = sizes | tokens | {"max_position_embeddings": 4}
-    torch.manual_seed(0)
-    config = SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
-    SiglipModel(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text('{"size": 32}')
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -24,23 +23,6 @@ def report(finished_study, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     assert main(["report", str(finished_study), "--output-dir", str(folder)]) == 0
     return folder
-
-
-@pytest.fixture
-def browser(tmp_path):
-    from selenium import webdriver
-
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
-    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    for flag in ["--headless", "--disable-gpu", "--disable-quic", f"--user-data-dir={tmp_path}/b", *quiet, *as_root]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 def rows_of(path):

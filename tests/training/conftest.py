@@ -1,9 +1,9 @@
 import pytest
 
 from dataset_scripts.selection import with_column
-from trainers import CaptionTrainer, GPCTrainer, SCSTTrainer
+from trainers import CaptionTrainer, GPCTrainer, RLOOTrainer, SCSTTrainer
 
-TRAINERS = {"xe": CaptionTrainer, "scst": SCSTTrainer, "gpc": GPCTrainer}
+TRAINERS = {"xe": CaptionTrainer, "scst": SCSTTrainer, "gpc": GPCTrainer, "rloo": RLOOTrainer}
 
 
 @pytest.fixture(params=["lstm", "mlaic", "transformer"])

@@ -51,6 +51,7 @@ class CaptionerAdapter(Adapter):
                 "The data has no %s, so that task is not trained. dataset_scripts.%s adds them.", column, remedy
             )
         resolve_options(self.model.generation_config, None, {})  # Refuses what cannot decode, before any step.
+        self.model.attach_calibration(None)  # It is for the weights as they were.
         if not self.model.standardizer.is_fitted:
             self._fit_standardizer(rows)
         if rows.tags is not None and self.model.word_given_tag is None:

@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from dataset_scripts.model_captions import all_captions
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.tables.arrow import refuse_transform
 from modeling_captioning.devices import readers_for
@@ -90,10 +91,11 @@ def already_batched(batch: Any) -> Batch:
     return batch
 
 
-def with_captions(dataset: Dataset, split: str) -> Dataset:
+def with_captions(dataset: Dataset, split: str, or_by_model: bool = False) -> Dataset:
     """Checks the columns, and leaves out the inputs that have no caption."""
     require_columns(dataset, split)
-    kept = [row for row, captions in enumerate(dataset["captions"][:]) if captions]
+    captions = all_captions(dataset) if or_by_model else dataset["captions"][:]
+    kept = [row for row, own in enumerate(captions) if own]
     if not kept:
         raise ValueError(f"The {split} data has no captions.")
     if len(kept) == len(dataset):

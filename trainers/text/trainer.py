@@ -27,6 +27,7 @@ class TextTrainer(CaptionTrainer):
     """Takes the rows of `load_texts`, and a model that has a text bridge. It validates on real pictures."""
 
     objective = "text"
+    calibrates = False  # Made-up features say too little of where real ones lie.
 
     @cached_property
     def _training_rows(self) -> Rows:

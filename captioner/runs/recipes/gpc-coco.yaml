@@ -19,5 +19,6 @@ m_h: 1
 xe_epochs: 50
 rl_epochs: 50
 min_count: 5
+uncaptioned: 0
 architecture: {shared_embedding: false, feature_dropout: 0.0, embedding_dropout: 0.0, dropout: 0.5}
 decoding: {num_beams: 5, length_penalty: 0.0}

@@ -17,6 +17,7 @@ temperature: 1.0
 xe_epochs: 20
 rl_epochs: 20
 min_count: 5
+uncaptioned: 0
 xe: {batch_size: 16, captions_per_example: 5}
 rl: {batch_size: 16}
 architecture: {feature_dropout: 0.0, embedding_dropout: 0.0, dropout: 0.5}

@@ -1,0 +1,129 @@
+"""`captioner.export`"""
+
+import importlib.util
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from caption_common.atomic import new_folder
+from caption_common.messages import quiet_transformers
+from caption_common.options import flag, option, take_all
+from captioner.calls import Result, takes
+from captioner.predictions.pipelines import DecodingOptions, ModelOptions, load_pipeline
+from dataset_scripts.readers.items import ReadOptions
+
+logger = logging.getLogger(__name__)
+
+_FILES = {"caption.py", "encoder.onnx", "start.onnx", "step.onnx", "export.json", "tables.npz", "README.md"}
+_CHECKED, _CALIBRATED = 4, 16
+
+
+@dataclass(kw_only=True)
+class ExportOptions(DecodingOptions):
+    model: str | None = option(None, "a model folder or a Hub id (default: the bundled model)", "MODEL")
+    revision: str | None = option(None, "the branch, tag or commit of a Hub id", "NAME")
+    int8: bool = option(False, "give the backbone weights of 8 bits; --data calibrates it, and shows the cost")
+    max_inputs: int = option(100, "measure that cost on N inputs of --data", "N", least=1)
+    overwrite: bool = option(False, "replace an earlier export")
+
+
+@takes(ExportOptions, ReadOptions)
+def export(output_dir: str | Path, data: Any = None, **keywords: Any) -> Result:
+    """Writes a `model` as ONNX files and a `caption.py` that needs no torch, and checks them against the model.
+
+    Returns the `folder`, its `megabytes`, its `decoding`, and with `int8` what that cost.
+    """
+    read_options, own = take_all(keywords, ReadOptions, ExportOptions)
+    args, output = ExportOptions(**own), Path(output_dir).resolve()
+    if data is None and (unused := read_options.keys() | (own.keys() & {"max_inputs"})):
+        raise ValueError(f"{flag(min(unused))} would have no effect: it is for --data. Leave it out.")
+    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not importlib.util.find_spec(name)]:
+        raise ValueError(f'Exporting needs {missing[0]}. Install the extra: pip install "captioner[export]"')
+    _require_free(output, args.overwrite)
+    with quiet_transformers():
+        chosen = ModelOptions(
+            model=(args.model,) if args.model else (), revision=args.revision, device="cpu", dtype="float32"
+        )
+        facts = _write(load_pipeline(chosen), output, data, read_options, args)
+    facts = {
+        "folder": str(output_dir),
+        "megabytes": sum(file.stat().st_size for file in output.iterdir()) / 1e6,
+        **facts,
+    }
+    return Result(facts, _in_words(facts, has_data=data is not None))
+
+
+def _require_free(output: Path, overwrite: bool) -> None:
+    found = {entry.name for entry in output.glob("*")} - {"__pycache__", ".DS_Store"}
+    if output.is_file() or (found and not ("export.json" in found and found <= _FILES)) or output == Path.cwd():
+        raise FileExistsError(f"{output} is in use, and was left as it is. Choose a new --output-dir.")
+    if found and not overwrite:
+        raise FileExistsError(f"{output} holds an export. Add --overwrite to replace it.")
+
+
+def _write(pipe: Any, output: Path, data: Any, read_options: dict[str, Any], args: ExportOptions) -> dict[str, Any]:
+    from captioner.exports import caption
+    from captioner.exports.checks import cost_of_int8, outputs_of, require_same
+    from captioner.exports.graphs import write_graphs
+    from captioner.exports.inputs import sample_inputs
+    from captioner.exports.int8 import quantise
+    from captioner.exports.settings import write_settings
+    from modeling_captioning.decoding_options import describe_decoding
+
+    options, model, processor = _exportable_decoding(pipe, args), pipe.model, pipe.processor
+    calibration, trial, references = sample_inputs(
+        data, read_options, _CALIBRATED, args.max_inputs if args.int8 else _CHECKED
+    )
+    facts: dict[str, Any] = {"decoding": describe_decoding(options)}
+    with new_folder(output) as folder:
+        logger.info("Writing the ONNX graphs, and checking them against the model.")
+        write_graphs(model, processor.image_size, processor.resize == "longest_side", folder)
+        write_settings(model, processor, options, folder)
+        shutil.copyfile(caption.__file__, folder / "caption.py")
+        if card := model.description().get("README.md"):  # The terms of the model and its data go with it.
+            usage = "This is an ONNX export: run `python caption.py FILE...`. The card below is of its source model."
+            (folder / "README.md").write_bytes(f"{usage}\n\n".encode() + card.split(b"\n---\n", 1)[-1].lstrip())
+        exported = caption.Captioner(folder)
+        require_same(pipe, exported, trial[:_CHECKED])
+        if args.int8:
+            logger.info("Calibrating on %d pictures, and measuring the cost on %d.", len(calibration), len(trial))
+            before = outputs_of(exported, trial)
+            quantise(folder / "encoder.onnx", map(exported.pixels, calibration))
+            facts["int8"] = cost_of_int8(before, outputs_of(caption.Captioner(folder), trial), references)
+    return facts
+
+
+def _exportable_decoding(pipe: Any, args: ExportOptions) -> dict[str, Any]:
+    from modeling_captioning.backbones import clip_length
+    from modeling_captioning.decoding_options import set_decoding
+    from modeling_captioning.modeling_base import Captioner
+
+    if not isinstance(pipe.model, Captioner):
+        raise ValueError("Export is for this package's own models. Optimum exports those of transformers.")
+    if pipe.model.config.stored_features or clip_length(pipe.model.config.vision_config):
+        raise ValueError("An export reads pictures, and this model reads stored features or has a video backbone.")
+    options = set_decoding(pipe.model, args.decoding())
+    if options["do_sample"] or options["repetition_penalty"] != 1:
+        raise ValueError("An export cannot reproduce sampling or a repetition penalty. For sampling, give --num-beams.")
+    if options["consensus_samples"] and pipe.model.ngram_frequencies() is None:
+        raise ValueError("This model has no n-gram table for consensus decoding. Add --consensus-samples 0.")
+    return options
+
+
+def _in_words(facts: dict[str, Any], has_data: bool) -> str:
+    lines = [
+        f"{facts['folder']}: {facts['megabytes']:.1f} MB, checked against the model",
+        f"decoding: {facts['decoding']}",
+    ]
+    if cost := facts.get("int8"):
+        lines.append(
+            f"int8, on {cost['inputs']} {'inputs' if has_data else 'drawn pictures'}: {cost['same_captions']} captions "
+            f"stay the same, and the features keep a cosine of {cost['feature_cosine']:.4f}"
+        )
+        change = "CIDEr-D changes by {difference:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f}), from {baseline:.1f}"
+        lines.append(
+            change.format(**cost["cider_d"]) if "cider_d" in cost else "--data with captions gives the cost in CIDEr-D"
+        )
+    return "\n".join(lines)

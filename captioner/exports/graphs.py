@@ -1,0 +1,107 @@
+"""Writes a captioner as three ONNX graphs, which work on one picture: `encoder`, `start` and `step`."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from modeling_captioning.decoding_state import DecoderState
+from modeling_captioning.modeling_base import Captioner
+
+_OPSET = 20  # The first with GELU as one operator.
+
+
+class _Part(nn.Module):
+    def __init__(self, model: Any, names: list[str] | None = None) -> None:
+        super().__init__()
+        self.model, self.names = model, names or []
+
+
+class _Encoder(_Part):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model.encode(pixels).float()
+
+
+class _Start(_Part):
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        # Two parts of a state may be one tensor, and each needs a name of its own.
+        return tuple(part.clone() for part in _first_state(self.model, features).values())
+
+
+class _Step(_Part):
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(self.names, inputs, strict=True))
+        context, memory = (
+            {name.removeprefix(kind): part for name, part in given.items() if name.startswith(kind)}
+            for kind in ("context_", "memory_")
+        )
+        rows = given["words"].shape[0]
+        state = DecoderState(context, memory, torch.arange(rows), input_count=1, width=rows)
+        logits, tag_logits, state = self.model.step(state, given["words"], given.get("tags"))
+        return logits, *(state.memory[name].clone() for name in memory), *([] if tag_logits is None else [tag_logits])
+
+
+def _first_state(model: Captioner, features: Tensor) -> dict[str, Tensor]:
+    state = model.start_from(None, None, features, None)
+    parts = {f"context_{name}": part for name, part in state.context.items()}
+    parts |= {f"memory_{name}": part for name, part in state.memory.items()}
+    if tags := getattr(model.config, "tag_names", None):
+        parts["tags"] = torch.tensor([len(tags)])  # It stands for no tag.
+    return parts
+
+
+@torch.no_grad()
+def write_graphs(model: Captioner, image_size: int, keeps_shape: bool, folder: Path) -> None:
+    pixels = torch.zeros(1, 3, image_size, image_size)
+    sides = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}] if keeps_shape else None
+    _write(_Encoder(model), {"pixels": pixels}, ["features"], sides, folder / "encoder.onnx")
+    features = model.encode(pixels).float()
+    first = _first_state(model, features)
+    _write(_Start(model), {"features": features}, list(first), None, folder / "start.onnx")
+
+    # The example is a few steps on, and has several rows: a size of 0 or 1 would be taken for fixed.
+    words = torch.full((3,), model.config.bos_token_id)
+    inputs = {name: part if name.startswith("context_") else part[[0, 0, 0]] for name, part in first.items()}
+    inputs["words"] = words
+    step, memory = _Step(model, list(inputs)), [name for name in first if name.startswith("memory_")]
+    for _ in range(2):
+        inputs |= zip(memory, step(*inputs.values())[1:], strict=False)
+    free = [
+        {}
+        if name.startswith("context_")
+        else {
+            axis: Dim.DYNAMIC for axis, size in enumerate(part.shape) if size != first.get(name, words[:1]).shape[axis]
+        }
+        for name, part in inputs.items()
+    ]
+    outputs = ["logits", *(f"next_{name}" for name in memory), *(["tag_logits"] if "tags" in first else [])]
+    _write(step, inputs, outputs, [tuple(free)], folder / "step.onnx")
+
+
+def _write(part: nn.Module, inputs: dict[str, Tensor], outputs: list[str], free_axes: Any, path: Path) -> None:
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # They report each optimisation that they pass over.
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                part.eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_shapes=free_axes,
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ValueError(f"ONNX cannot express this model's {path.stem}: {cause:.300}") from error
+    graph = program.model_proto
+    for entry in (graph.graph, *graph.graph.node):
+        del entry.metadata_props[:]  # They hold stack traces, with the paths of this machine.
+    onnx.save(graph, path)

@@ -1,0 +1,44 @@
+"""The pictures on which an export is calibrated and checked."""
+
+from typing import Any
+
+from captioner.exports.checks import drawn_pictures
+from dataset_scripts.checking import problems_of
+from dataset_scripts.loading import to_datasets
+from dataset_scripts.readers.annotations import read_source
+from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.selection import keep_inputs
+from dataset_scripts.stored_features.locators import has_stored_features
+from modeling_captioning.media import is_clip, read_frames
+
+_DRAWN_FOR_TRIAL = 8
+
+
+def sample_inputs(
+    source: Any, read_options: dict[str, Any], calibrated: int, tried: int
+) -> tuple[list[Any], list[Any], list[list[str]] | None]:
+    """Pictures to calibrate on, pictures to measure on, and the latter's references if all have some."""
+    if source is None:
+        drawn = drawn_pictures(calibrated + _DRAWN_FOR_TRIAL)
+        return drawn[:calibrated], drawn[calibrated:], None
+    options: dict[str, Any] = {"instances": ["none"], **read_options}
+    data = to_datasets(read_source(source, ReadOptions(**options), for_training=True, may_be_bare=True))
+    if not data or has_stored_features(data):
+        raise ValueError("An export reads pictures, and --data has none.")
+    first = next(iter(data.values()))
+    rows = data.get("validation", first)
+    if captioned := [row for row, captions in enumerate(rows["captions"][:]) if captions]:
+        rows = rows.select(captioned)
+    calibration, trial = keep_inputs(first, calibrated, seed=1), keep_inputs(rows, tried, seed=0)
+    if problems := problems_of([*calibration["file"][:], *trial["file"][:]]):
+        raise ValueError(f"{problems[0].file}: {problems[0].reason}")
+    return _pictures(calibration), _pictures(trial), trial["captions"][:] if captioned else None
+
+
+def _pictures(rows: Any) -> list[Any]:
+    """The script cannot open a clip or HEIC itself, so it gets a frame."""
+    files = rows["file"][:]
+    return [
+        read_frames(file, 1)[0] if is_clip(file) or file.lower().endswith((".heic", ".heif")) else file
+        for file in files
+    ]

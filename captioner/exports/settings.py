@@ -1,0 +1,64 @@
+"""What an export's script needs beside the graphs: how to read pixels, decode and spell."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers.models import WordLevel
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from captioner.exports.caption import FORMAT_VERSION
+from modeling_captioning.decoding_consensus import LEAST_SHARE_OF_BEST, evenly_spread
+from modeling_captioning.processing_captioning import CaptioningProcessor
+from modeling_captioning.styling import apply_style
+
+_DECODING = ("max_new_tokens", "num_beams", "length_penalty", "consensus_samples", "no_repeat_ngram_size")
+
+
+def write_settings(model: Any, processor: CaptioningProcessor, options: dict[str, Any], folder: Path) -> None:
+    config, tables = model.config, {}
+    settings = {
+        "format_version": FORMAT_VERSION,
+        **{name: value for name, value in processor.pixel_settings().items() if name != "num_frames"},
+        **{name: options[name] for name in _DECODING},
+        "bos_token_id": config.bos_token_id,
+        "eos_token_id": config.eos_token_id,
+        "min_new_tokens": max(options["min_new_tokens"], options["min_length"] - 1),
+        "never": [*config.banned_token_ids, *(options["suppress_tokens"] or [])],
+        "non_final_tokens": options["non_final_tokens"] or [],
+    }
+    if samples := options["consensus_samples"]:
+        frequencies = model.ngram_frequencies()
+        settings |= {"ngram_inputs": frequencies.inputs, "least_share_of_best": LEAST_SHARE_OF_BEST}
+        tables = {"ngram_keys": frequencies.keys.numpy(), "ngram_counts": frequencies.counts.numpy()}
+        tables["uniforms"] = evenly_spread(samples, options["max_new_tokens"]).numpy()
+    if getattr(config, "tag_names", None):
+        known = model.word_given_tag
+        tables["word_given_tag"] = np.zeros((config.vocab_size, 1), np.float32) if known is None else known.numpy()
+    (folder / "export.json").write_text(json.dumps(settings | _spelling(processor)), encoding="utf-8")
+    np.savez_compressed(folder / "tables.npz", allow_pickle=False, **tables)
+
+
+def _spelling(processor: CaptioningProcessor) -> dict[str, Any]:
+    """Tables, so that the script needs neither the tokenizer nor its rules."""
+    tokenizer, special = processor.tokenizer.backend_tokenizer, set(processor.tokenizer.all_special_ids)
+    words = ["" if token in special else tokenizer.id_to_token(token) for token in range(len(processor.tokenizer))]
+    if not isinstance(tokenizer.model, WordLevel):
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        return {"is_bytes": True, "vocabulary": [bytes(map(byte_of.__getitem__, word)).hex() for word in words]}
+    style, spellings = processor.style or {}, {}
+    for word in filter(None, words if style else ()):
+        # Inside a sentence, and at its start.
+        forms = [apply_style(word, style | {"ending": "", "capital": capital}) for capital in (False, style["capital"])]
+        spellings |= {word: forms} if forms != [word, word] else {}
+    return {
+        "is_bytes": False,
+        "vocabulary": words,
+        "unspaced": {
+            word: True
+            for token, word in enumerate(words)
+            if word != "'s" and word and " " not in tokenizer.decode([token, token])
+        },
+        "style": {"spellings": spellings, "marks": style.get("marks", {}), "ending": style.get("ending", "")},
+    }

@@ -1,0 +1,49 @@
+"""Captions many files a batch at a time, and goes on past those that cannot be read."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+from tqdm import tqdm
+
+from dataset_scripts.stored_features.locators import is_locator
+
+
+def captioned(
+    pipe: Any, files: dict[str, str], batch_size: int, fail: Callable[[str], None], options: dict[str, Any]
+) -> Iterator[tuple[str, Any, list[dict[str, Any]]]]:
+    """Takes where each named input is. Gives its name, what was read, and the pipeline's captions."""
+    if not getattr(getattr(pipe, "processor", None), "feature_size", None) and any(map(is_locator, files.values())):
+        raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
+    interval = 0.1 if sys.stderr.isatty() else 30
+    progress = tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) <= 1)
+    readable = _read(pipe, progress, fail, ahead=batch_size)
+    while batch := dict(islice(readable, batch_size)):
+        results = pipe(list(batch.values()), batch_size=batch_size, **options)
+        yield from zip(batch, batch.values(), results, strict=True)
+
+
+def _read(
+    pipe: Any, files: Iterable[tuple[str, str]], fail: Callable[[str], None], ahead: int
+) -> Iterator[tuple[str, Any]]:
+    """Decodes the next files while the model works on those before them."""
+    from dataset_scripts.stored_features.reading import read_features
+    from modeling_captioning.devices import readers_for
+    from modeling_captioning.media import MediaError
+
+    def read(source: str) -> Any:
+        return pipe.preprocess(read_features(source) if is_locator(source) else source)
+
+    with ThreadPoolExecutor(readers_for(pipe.model.device)) as pool:
+        started = ((file, pool.submit(read, source)) for file, source in files)
+        waiting = deque(islice(started, ahead))
+        while waiting:
+            file, reading = waiting.popleft()
+            waiting.extend(islice(started, 1))
+            try:
+                yield file, reading.result()
+            except MediaError as error:
+                fail(f"{file}: {error.reason}")

@@ -1,0 +1,116 @@
+"""Finds the inputs that have no caption, and has a teacher label them if there is one."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from datasets import Dataset, DatasetDict
+
+from caption_common.atomic import new_file
+from caption_common.messages import quiet_transformers
+from caption_common.options import take_all
+from captioner.predictions.bulk import captioned
+from captioner.predictions.pipelines import ModelOptions, load_pipeline
+from captioner.runs.data import FEWEST_TO_VALIDATE
+from captioner.runs.settings import STOCK, Settings
+from dataset_scripts.cache.features import weights_digest
+from dataset_scripts.cache.memory import Memory
+from dataset_scripts.checking import input_digests, problems_of
+from dataset_scripts.model_captions import COLUMN, all_captions, model_captions
+from dataset_scripts.readers.annotations import unlisted_pictures
+from dataset_scripts.readers.caption_log import log_line
+from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.selection import keep_inputs, with_column
+
+logger = logging.getLogger(__name__)
+
+LABELS_NAME = "model_labelled.jsonl"
+_MOST_SELF_LABELLED = 1000
+_LEAST_SHARE = 0.25  # Of the captioned inputs. Fewer would hardly change the model.
+_TEACHER_BATCH = 8
+
+
+def uncaptioned_inputs(
+    data: DatasetDict, source: Any, read_options: dict[str, Any], settings: Settings
+) -> Dataset | None:
+    """Those that the run will use, with the teacher's captions as their `model_captions`."""
+    if settings.uncaptioned == 0 or "xe" not in settings.stages:
+        return None
+    train = data.get("train")
+    rows = zip(train["id"][:], train["file"][:], all_captions(train), strict=True) if train else ()
+    bare = [(name, file) for name, file, captions in rows if not captions]
+    fewest = _LEAST_SHARE * (len(train or ()) - len(bare))
+    is_asked = bool(settings.teacher or settings.uncaptioned)
+    if not is_asked and (settings.model == STOCK or settings.train_inputs or fewest > _MOST_SELF_LABELLED):
+        return None
+    if not settings.teacher and sum(map(bool, train["captions"][:] if train else ())) < FEWEST_TO_VALIDATE:
+        if is_asked:
+            raise ValueError(f"Without a --teacher, --uncaptioned needs {FEWEST_TO_VALIDATE} captioned inputs.")
+        return None
+    listed = [file for split in data.values() for file in split["file"][:]]
+    bare += [(item.id, item.file) for item in unlisted_pictures(source, ReadOptions(**read_options), listed)]
+    if not is_asked and len(bare) < max(fewest, 1):
+        return None
+    inputs = Dataset.from_dict({"id": [name for name, _ in bare], "file": [file for _, file in bare]})
+    most = settings.uncaptioned or (None if settings.teacher else _MOST_SELF_LABELLED)
+    if not (inputs := _usable_and_unseen(keep_inputs(inputs, most, settings.seed), data)):
+        if is_asked:
+            raise ValueError("The data has no usable picture without a caption. Leave out --teacher and --uncaptioned.")
+        return None
+    logger.info(
+        "%s will caption %d of the %d inputs that have no caption, to be learnt from if validation says that it helps. "
+        "--uncaptioned N changes that number, and 0 leaves them out.",
+        *(settings.teacher or "After XE, the model", len(inputs), len(bare)),
+    )
+    inputs = with_column(
+        inputs, "captions", [[]] * len(inputs), (train or next(iter(data.values()))).features["captions"]
+    )
+    if not settings.teacher:
+        return inputs
+    captions = _teacher_captions(inputs["file"][:], settings)
+    return with_column(inputs, COLUMN, captions).select([row for row, own in enumerate(captions) if own])
+
+
+def _usable_and_unseen(inputs: Dataset, data: DatasetDict) -> Dataset:
+    """A copy of a validation or test picture must not be trained on."""
+    held_out = [file for name, split in data.items() if name != "train" for file in split["file"][:]]
+    files = inputs["file"][:]
+    unusable = {problem.file for problem in problems_of([*files, *held_out])}
+    if broken := unusable.intersection(files):
+        logger.warning("%d files without a caption cannot be read, and are left out: %s.", len(broken), min(broken))
+    seen = set(input_digests([file for file in held_out if file not in unusable]))
+    rows = [row for row, file in enumerate(files) if file not in unusable]
+    digests = input_digests([files[row] for row in rows])
+    return inputs.select([row for row, digest in zip(rows, digests, strict=True) if digest not in seen])
+
+
+def _teacher_captions(files: list[str], settings: Settings) -> list[list[str]]:
+    """They are cached as they come, since a large teacher may take hours."""
+    given = {"batch_size": _TEACHER_BATCH, **(settings.teacher_options or {}), "model": settings.teacher}
+    options = ModelOptions(
+        **take_all({name.replace("-", "_"): value for name, value in given.items()}, ModelOptions)[0]
+    )
+    with quiet_transformers():
+        pipe = load_pipeline(options)
+    how = [settings.teacher_options, pipe.model.generation_config.to_diff_dict()]
+    stamp = weights_digest(pipe.model) + xxhash.xxh3_64_hexdigest(json.dumps(how, sort_keys=True, default=str).encode())
+    keys = {file: f"{stamp} {digest}" for file, digest in zip(files, input_digests(files), strict=True)}
+    with Memory("teacher-captions") as memory:
+        found = {file: memory.recall(key, stamp) for file, key in keys.items()}
+    pending = {file: file for file, caption in found.items() if caption is None}
+    for file, _, candidates in captioned(pipe, pending, options.batch_size, logger.warning, options.decoding()):
+        found[file] = caption = candidates[0]["generated_text"].strip()
+        with Memory("teacher-captions") as memory:
+            memory.remember(keys[file], stamp, caption)
+    return [[caption] if (caption := found[file]) else [] for file in files]
+
+
+def save_labels(folder: Path, labelled: Dataset, labeller: str) -> None:
+    """As a caption log, which marks them as a model's wherever it is read."""
+    rows = zip(labelled["id"][:], labelled["file"][:], model_captions(labelled), strict=True)
+    log = folder / LABELS_NAME
+    lines = [log_line(log, file, id=name, model_captions=own, labelled_by=labeller) for name, file, own in rows]
+    with new_file(log) as partial:
+        partial.write_text("".join(lines), encoding="utf-8")

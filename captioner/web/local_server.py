@@ -1,0 +1,129 @@
+"""What the review page and the server share: who may ask, how much, and how they start."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+
+LOOPBACK = "127.0.0.1"
+_PAGES = Path(__file__).with_name("pages")
+_KINDS = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; media-src blob:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_UPLOAD_SECONDS = 60
+
+
+def new_app(title: str, page: str, is_local: bool = True, **options: Any) -> FastAPI:
+    """An app that serves `page` with its script and styles. FastAPI's own pages would load theirs from a CDN."""
+    app = FastAPI(title=title, docs_url=None, redoc_url=None, **options)
+    app.add_middleware(SameOriginOnly, is_local=is_local)
+    for route, name in {"/": f"{page}.html", "/page.js": f"{page}.js", "/page.css": "page.css"}.items():
+        app.add_api_route(route, _file(_PAGES / name), include_in_schema=False)
+    return app
+
+
+def _file(path: Path) -> Callable[[], Awaitable[Response]]:
+    content = path.read_bytes()
+
+    async def send() -> Response:
+        return Response(content, media_type=_KINDS[path.suffix])
+
+    return send
+
+
+class SameOriginOnly:
+    """Any site that the user has open can send requests to loopback, also under a host name of its own."""
+
+    def __init__(self, app: Any, is_local: bool) -> None:
+        self.app, self.is_local = app, is_local
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_with_headers(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        reason = self._refusal(Headers(scope=scope), scope["path"]) if scope["type"] == "http" else None
+        app = JSONResponse({"detail": reason}, 403) if reason else self.app
+        await app(scope, receive, send_with_headers)
+
+    def _refusal(self, headers: Headers, path: str) -> str | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if self.is_local and not is_loopback(_host_name(host)):
+            return "This server answers only to localhost and 127.0.0.1."
+        is_link = path == "/" and headers.get("sec-fetch-mode") == "navigate"
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_link
+        if is_foreign or (origin is not None and origin.partition("://")[2] != host):
+            return "Requests from the pages of other sites are refused."
+        return None
+
+
+def _host_name(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost"
+
+
+async def read_body(request: Request, most_bytes: int, too_large: str) -> bytes:
+    """Refuses as soon as the size is known to be over the limit."""
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise HTTPException(413, too_large)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most_bytes:
+                    raise HTTPException(413, too_large)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"The upload did not finish within {_UPLOAD_SECONDS} seconds.") from None
+    return bytes(body)
+
+
+def listen(host: str, port: int | None, usual_port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once. With no port named, any free one will do."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if port is None:
+        with suppress(OSError):
+            return socket.create_server((host, usual_port), family=family)
+    try:
+        return socket.create_server((host, port or 0), family=family)
+    except (OSError, OverflowError) as error:
+        raise OSError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port.") from error
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
+def server_for(app: FastAPI) -> uvicorn.Server:
+    settings: dict[str, Any] = {"log_config": None, "access_log": False, "ws": "none", "proxy_headers": False}
+    return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=30, **settings))
+
+
+def run_until_stopped(app: FastAPI, listener: socket.socket) -> None:
+    with suppress(KeyboardInterrupt):  # That is how a server is meant to end.
+        server_for(app).run([listener])

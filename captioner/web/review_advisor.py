@@ -1,0 +1,160 @@
+"""The models' part in a review: suggestions when asked, and in between, the order and the doubtful captions."""
+
+import logging
+import queue
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from captioner.web.review_answers import Answers
+from captioner.web.review_order import teaching_order
+from dataset_scripts.cache.features import cached_features, feature_store
+from modeling_captioning.confidence import mean_vectors
+from modeling_captioning.media import MediaError
+from modeling_captioning.modeling_base import Captioner
+from trainers.image_match import matcher
+
+logger = logging.getLogger(__name__)
+
+POOL = 1000  # The order is chosen among this many. Ranking takes the cube of it.
+# Of Flickr8k's test captions, 0.2% score less with their own photo, and 93% with another's.
+LEAST_MATCH = 0.05
+_SUGGESTIONS, _FILES_AT_ONCE, _FIRST_RANKING = 3, 2, 16
+
+
+class Advisor:
+    """One thread does all the model work, in pieces so short that a suggestion never waits long."""
+
+    def __init__(self, answers: Answers, pipe: Any, decoding: dict[str, Any]) -> None:
+        self._answers, self._pipe, self._decoding = answers, pipe, decoding
+        shuffled = random.Random(0).sample(range(len(answers.items)), len(answers.items))
+        self._training = [index for index in shuffled if answers.items[index].split == "train"]
+        self.order = self._training + [index for index in shuffled if answers.items[index].split != "train"]
+        self.doubtful: dict[int, list[str]] = {}
+        self.progress = {"ranked": 0, "to_rank": 0, "checked": 0, "to_check": 0}
+        self.notices: list[str] = []
+        self._asked: queue.LifoQueue[tuple[int, Future] | None] = queue.LifoQueue()  # The latest picture is on screen.
+        self._suggest = lru_cache(maxsize=256)(self._suggestions)
+        self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._asked.put(None)
+        self._thread.join()
+
+    def suggestions(self, index: int) -> Future:
+        result: Future = Future()
+        self._asked.put((index, result))
+        return result
+
+    def _work(self) -> None:
+        chores = zip_longest(self._guarded(self._rank, "Ordering"), self._guarded(self._check, "Checking captions"))
+        is_idle = False
+        while True:
+            try:
+                asked = self._asked.get(block=is_idle)
+            except queue.Empty:
+                is_idle = next(chores, None) is None
+                continue
+            if asked is None:
+                return
+            index, result = asked
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(self._suggest(index))
+                except Exception as error:  # The page shows it, and the review goes on.
+                    result.set_exception(error)
+
+    def _guarded(self, chore: Callable[[], Iterator[None]], name: str) -> Iterator[None]:
+        try:
+            yield from chore()
+        except Exception as error:  # Writing captions does not depend on it.
+            self.notices.append(f"{name} has stopped: {error}")
+            logger.warning("%s", self.notices[-1])
+
+    def _suggestions(self, index: int) -> list[dict[str, Any]]:
+        model, options = self._pipe.model, dict(self._decoding)
+        if isinstance(model, Captioner):
+            beams = options.setdefault(
+                "num_beams", 1 if options.get("do_sample") else model.generation_config.num_beams
+            )
+            options["num_return_sequences"] = min(_SUGGESTIONS, beams or 1)
+            options["return_confidence"] = model.calibration() is not None
+        (found,) = self._pipe([self._pipe.preprocess(self._answers.items[index].file)], batch_size=1, **options)
+        distinct = {one["generated_text"]: one.get("confidence") for one in found if one["generated_text"].strip()}
+        return [{"text": text, "confidence": confidence} for text, confidence in distinct.items()]
+
+    def _rank(self) -> Iterator[None]:
+        """The order is put right each time that the pictures seen have doubled."""
+        has_caption = {index: bool(self._answers.captions(index)) for index in self._training}
+        bare = [index for index in self._training if not has_caption[index]][:POOL]
+        known = [index for index in self._training if has_caption[index]][: POOL if bare else 0]
+        pool = [index for pair in zip_longest(bare, known) for index in pair if index is not None]
+        self.progress["to_rank"], next_ranking = len(pool), _FIRST_RANKING
+        vectors: dict[int, Tensor] = {}
+        embed = self._embedder() if pool else None
+        for start in range(0, len(pool), _FILES_AT_ONCE):
+            vectors |= self._readable(embed, pool[start : start + _FILES_AT_ONCE])
+            seen = min(len(pool), start + _FILES_AT_ONCE)
+            if seen >= min(next_ranking, len(pool)):
+                self._reorder(vectors)
+                next_ranking *= 2
+            self.progress["ranked"] = seen
+            yield
+
+    def _embedder(self) -> Callable[[Sequence[str]], Tensor]:
+        """The model's own features, which training then finds in the cache; for other kinds of model, SigLIP's."""
+        model = self._pipe.model
+        if not isinstance(model, Captioner):
+            return matcher().pictures
+        if model.config.train_backbone or model.dtype != torch.float32:  # Training could not use these features.
+            return lambda files: mean_vectors({"features": _encoded(self._pipe, files)})
+        processor = self._pipe.processor
+        store = feature_store(model, processor)
+        return lambda files: mean_vectors(
+            {"features": cached_features(files, model, processor, store=store)[range(len(files))]}
+        )
+
+    def _readable(self, embed: Any, indices: list[int]) -> dict[int, Tensor]:
+        with suppress(MediaError, FileNotFoundError):
+            return dict(zip(indices, embed([self._answers.items[index].file for index in indices]), strict=True))
+        alone = [self._readable(embed, [index]) for index in indices] if len(indices) > 1 else []
+        return {index: vector for part in alone for index, vector in part.items()}
+
+    def _reorder(self, vectors: dict[int, Tensor]) -> None:
+        is_captioned = torch.tensor([bool(self._answers.captions(index)) for index in vectors], dtype=torch.bool)
+        bare = [index for index, captioned in zip(vectors, is_captioned, strict=True) if not captioned]
+        if bare:
+            stacked = torch.stack(list(vectors.values()))
+            first = [bare[place] for place in teaching_order(stacked[~is_captioned], stacked[is_captioned])]
+            self.order = list(dict.fromkeys(first + self.order))
+
+    def _check(self) -> Iterator[None]:
+        captioned = [
+            (index, item) for index, item in enumerate(self._answers.items) if item.captions or item.model_captions
+        ]
+        self.progress["to_check"] = len(captioned)
+        for index, item in captioned:
+            texts = [*item.captions, *item.model_captions]
+            with suppress(MediaError, FileNotFoundError):
+                cosines = matcher().cosines([item.file] * len(texts), texts)
+                if poor := [text for text, cosine in zip(texts, cosines, strict=True) if cosine < LEAST_MATCH]:
+                    self.doubtful[index] = poor
+            self.progress["checked"] += 1
+            yield
+
+
+@torch.no_grad()
+def _encoded(pipe: Any, files: Sequence[str]) -> Tensor:
+    return pipe.model.encode(**pipe.processor(images=list(files)).to(pipe.model.device))

@@ -1,0 +1,164 @@
+"""The routes of the review page. An input is named by its number, so no request can name a file."""
+
+import asyncio
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
+from typing import Any, Literal
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from PIL import Image
+from pydantic import BaseModel, ValidationError
+
+from captioner.web.local_server import new_app, read_body
+from captioner.web.review_advisor import Advisor
+from captioner.web.review_answers import Answers, Caption, StaleAnswerError
+from dataset_scripts.tables.table import checked_caption
+from modeling_captioning.media import MediaError, read_frames
+
+Filter = Literal["to_do", "doubtful", "answered", "skipped", "all"]
+_LISTED, _MOST_BYTES = 30, 2**20
+_PICTURE_SIDE, _CLIP_SIDE, _FRAMES, _FRAME_MILLISECONDS = 1280, 480, 16, 250
+
+
+class Answer(BaseModel):
+    id: str
+    revision: int
+    captions: list[tuple[str, bool]]  # The text, and whether a model wrote it.
+
+
+class Lists:
+    """Sorts the inputs into the page's filters."""
+
+    def __init__(self, answers: Answers, advisor: Advisor) -> None:
+        self.answers, self.advisor = answers, advisor
+        items = answers.items
+        self._bare = {index for index, item in enumerate(items) if not (item.captions or item.model_captions)}
+        self._texts = ["\n".join([item.id, *item.captions, *item.model_captions]).casefold() for item in items]
+
+    def of(self, kind: Filter) -> Sequence[int]:
+        entries = self.answers.entries
+        if kind == "to_do":
+            return [index for index in self.advisor.order if index in self._bare and index not in entries]
+        if kind == "doubtful":
+            return [index for index in list(self.advisor.doubtful) if index not in entries]
+        if kind == "all":
+            return range(len(self._texts))
+        return [index for index in sorted(entries) if bool(self.answers.captions(index)) == (kind == "answered")]
+
+    def found(self, kind: Filter, search: str) -> Sequence[int]:
+        indices, entries = self.of(kind), self.answers.entries
+        for word in search.casefold().split():
+            indices = [
+                index for index in indices if word in (self._text(index) if index in entries else self._texts[index])
+            ]
+        return indices
+
+    def _text(self, index: int) -> str:
+        return "\n".join([self.answers.items[index].id, *(text for text, _ in self.answers.captions(index))]).casefold()
+
+    def counts(self) -> dict[str, int]:
+        entries = self.answers.entries
+        authors = Counter(
+            name for entry in entries.values() for name in ("captions", "model_captions") for _ in entry[name]
+        )
+        counts = {kind: len(self.of(kind)) for kind in ("doubtful", "answered", "skipped", "all")}
+        to_do = len(self._bare) - len(self._bare & entries.keys())
+        return counts | {"to_do": to_do, "typed": authors["captions"], "accepted": authors["model_captions"]}
+
+
+def review_app(answers: Answers, advisor: Advisor, command: Callable[[], str]) -> FastAPI:
+    app, lists = new_app("Captioner review", "review", openapi_url=None), Lists(answers, advisor)
+
+    def known(index: int) -> int:
+        if not 0 <= index < len(answers.items):
+            raise HTTPException(404, "There is no such input. Reload the page.")
+        return index
+
+    @app.get("/api/status")
+    def status() -> dict[str, Any]:
+        facts = {
+            "command": _shown(command()),
+            "log": _shown(str(answers.log)),
+            "notices": list(map(_shown, advisor.notices)),
+        }
+        return {"counts": lists.counts(), "progress": advisor.progress, **facts}
+
+    @app.get("/api/items")
+    def listing(filter: Filter = "all", search: str = "", after: int = -1) -> dict[str, Any]:
+        """Those that follow the input `after`, round to the start. What is still to do keeps its order."""
+        found = lists.found(filter, search)
+        start = 0 if filter == "to_do" else next((place for place, index in enumerate(found) if index > after), 0)
+        shown = islice(chain(found[start:], found[:start]), _LISTED)
+        return {"total": len(found), "items": [{"index": index, "id": answers.items[index].id} for index in shown]}
+
+    @app.get("/api/items/{index}")
+    def item(index: int) -> dict[str, Any]:
+        own, poor = answers.items[known(index)], advisor.doubtful.get(index, ())
+        captions = [caption._asdict() | {"doubtful": caption.text in poor} for caption in answers.captions(index)]
+        return {
+            "index": index,
+            "id": own.id,
+            "split": own.split,
+            "revision": answers.revision(index),
+            "captions": captions,
+        }
+
+    @app.put("/api/items/{index}")
+    async def save(index: int, request: Request) -> dict[str, Any]:
+        try:
+            answer = Answer.model_validate_json(await read_body(request, _MOST_BYTES, "The captions are too long."))
+            typed = [
+                Caption(checked_caption(text.strip()), by_model) for text, by_model in answer.captions if text.strip()
+            ]
+            if answer.id != answers.items[known(index)].id:
+                raise HTTPException(409, "This page is from a review of other data. Reload it.")
+            await asyncio.to_thread(answers.save, index, answer.revision, typed)
+        except StaleAnswerError:
+            raise HTTPException(
+                409, "Not saved: another tab has changed this input. Check it, and save again."
+            ) from None
+        except ValidationError:
+            raise HTTPException(400, "Not saved: that is not an answer.") from None
+        except (ValueError, OSError) as error:
+            raise HTTPException(507 if isinstance(error, OSError) else 400, _shown(f"Not saved: {error}")) from None
+        return item(index)
+
+    @app.get("/api/items/{index}/suggestions")
+    async def suggestions(index: int) -> list[dict[str, Any]]:
+        try:
+            return await asyncio.wrap_future(advisor.suggestions(known(index)))
+        except (ValueError, OSError) as error:
+            raise HTTPException(422, _shown(f"No suggestions: {getattr(error, 'reason', error)}.")) from None
+
+    @app.get("/media/{index}")
+    def media(index: int) -> Response:
+        try:
+            return _as_shown(answers.items[known(index)].file)
+        except MediaError as error:
+            raise HTTPException(422, _shown(error.reason)) from None
+
+    return app
+
+
+def _shown(text: str) -> str:
+    """A path may hold bytes that are no text, which JSON cannot carry."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _as_shown(file: str) -> Response:
+    """Drawn again, never sent as it is: browsers lack some formats, and a table may name a file that is no picture."""
+
+    def shrink(frame: Image.Image, side: int = _PICTURE_SIDE) -> Image.Image:
+        frame.thumbnail((side, side))
+        return frame
+
+    frames, content = read_frames(file, _FRAMES, shrink, _PICTURE_SIDE), io.BytesIO()
+    if len(frames) == 1:
+        frames[0].save(content, "JPEG", quality=90)
+        return Response(content.getvalue(), media_type="image/jpeg")
+    first, *others = (shrink(frame, _CLIP_SIDE) for frame in frames)
+    first.save(content, "WEBP", save_all=True, append_images=others, duration=_FRAME_MILLISECONDS, method=0)
+    return Response(content.getvalue(), media_type="image/webp")

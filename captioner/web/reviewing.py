@@ -1,0 +1,68 @@
+"""`captioner review`: a local page for writing and correcting captions."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from caption_common.messages import quiet_transformers
+from captioner.predictions.pipelines import load_pipeline
+from captioner.web.local_server import LOOPBACK, address_of, listen, run_until_stopped
+from captioner.web.options import ReviewOptions
+from captioner.web.review_advisor import Advisor
+from captioner.web.review_answers import Answers
+from captioner.web.review_app import review_app
+from dataset_scripts.readers.annotations import read_source, unlisted_pictures
+from dataset_scripts.readers.caption_log import REVIEW_SUFFIX
+from dataset_scripts.readers.items import Item, ReadOptions
+from dataset_scripts.stored_features.locators import is_locator
+
+logger = logging.getLogger(__name__)
+
+_USUAL_PORT = 8765
+
+
+def review(
+    sources: list[str],
+    read_options: dict[str, Any],
+    read_flags: str,
+    args: ReviewOptions,
+    on_ready: Callable[[str], None],
+) -> str:
+    """Serves the page until it is stopped, and returns the command that trains on the result."""
+    log = (args.output or Path(Path(sources[0]).resolve().name + REVIEW_SUFFIX)).expanduser().absolute()
+    if not (sources := [source for source in sources if Path(source).resolve() != log.resolve()]):
+        raise ValueError("--data names only the review itself. Give the pictures that it is of.")
+
+    def command() -> str:
+        names = chain(["my-captioner"], (f"my-captioner-{number}" for number in count(2)))
+        folder = next(name for name in names if not Path(name).exists())
+        shown = log.relative_to(Path.cwd()) if log.is_relative_to(Path.cwd()) else log
+        data = [
+            word
+            for source in (*sources, str(shown))
+            for word in ("--data", f"./{source}" if source[0] == "-" else source)
+        ]
+        return " ".join(filter(None, ["captioner train", shlex.join(data), read_flags, "--output-dir", folder]))
+
+    with listen(LOOPBACK, args.port, _USUAL_PORT) as listener, Answers(_inputs(sources, read_options), log) as answers:
+        with quiet_transformers():
+            pipe = load_pipeline(args)
+            if getattr(getattr(pipe, "processor", None), "feature_size", None):
+                raise ValueError("This model reads stored features, and a review is of pictures or clips.")
+            with Advisor(answers, pipe, args.decoding()) as advisor:
+                logger.info("Answers go to %s, which holds %d. Ctrl+C stops the review.", log, len(answers.entries))
+                on_ready(address_of(listener))
+                run_until_stopped(review_app(answers, advisor, command), listener)
+        return command() if answers.entries else ""
+
+
+def _inputs(sources: list[str], read_options: dict[str, Any]) -> list[Item]:
+    options = ReadOptions(**{"instances": ["none"], **read_options})
+    splits = read_source(sources, options, for_training=True, may_be_bare=True).splits
+    items = [item for own in splits.values() for item in own]
+    if not items or is_locator(items[0].file):
+        raise ValueError("A review shows pictures or clips, and this data has none. Name their folder.")
+    return items + unlisted_pictures(sources, options, (item.file for item in items))

@@ -1,0 +1,120 @@
+"""`captioner serve`: an HTTP API that captions pictures and clips, and a page to drop files on."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request
+from pydantic import BaseModel
+from starlette.datastructures import UploadFile
+
+from caption_common.messages import quiet_transformers
+from captioner.predictions.pipelines import load_pipeline
+from captioner.web.batching import Batcher
+from captioner.web.local_server import address_of, is_loopback, listen, new_app, read_body, run_until_stopped
+from captioner.web.options import ServeOptions
+from model_cards.versions import installed_version
+from modeling_captioning.devices import readers_for
+from modeling_captioning.media import MediaError
+
+logger = logging.getLogger(__name__)
+
+_USUAL_PORT = 8000
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}
+_BODY = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}}
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    400: {"description": "The file is not a picture or clip that can be read"},
+    413: {"description": "The file is over the size limit"},
+    415: {"description": "The body is text or JSON, and not a file"},
+    503: {"description": "The queue is full"},
+}
+_SEND_A_FILE = "Send the file itself, as the body or as the one file of a form. No URL or path is ever fetched."
+
+
+class Caption(BaseModel):
+    caption: str
+    confidence: float | None = None
+
+
+class Health(BaseModel):
+    status: str
+    waiting: int
+    max_queue: int
+    max_bytes: int
+
+
+def serve(args: ServeOptions, on_ready: Callable[[str], None]) -> None:
+    with listen(args.host, args.port, _USUAL_PORT) as listener:
+        with quiet_transformers():
+            app = serving_app(load_pipeline(args), args)
+        if not is_loopback(args.host):
+            logger.warning("Anyone who can reach %s can use this server: it asks for no password.", args.host)
+        on_ready(address_of(listener))
+        run_until_stopped(app, listener)
+
+
+def serving_app(pipe: Any, args: ServeOptions) -> FastAPI:
+    if getattr(getattr(pipe, "processor", None), "feature_size", None):
+        raise ValueError("This model reads stored features, and the server takes pictures and clips.")
+    if args.confidence and not hasattr(pipe, "processor"):
+        raise ValueError("--confidence is for this package's own models, not those of transformers. Leave it out.")
+    options = args.decoding() | ({"return_confidence": True} if args.confidence else {})
+    pipe([], batch_size=1, **options)  # Refuses wrong options now, and not at each request.
+    batcher = Batcher(lambda read: pipe(read, batch_size=len(read), **options), args.batch_size)
+    # Few threads, since a decoded picture can take a gigabyte before it is scaled down.
+    readers, most_bytes, waiting = (
+        ThreadPoolExecutor(readers_for(pipe.model.device)),
+        round(args.max_megabytes * 1e6),
+        0,
+    )
+    app = new_app("Captioner", "serve", is_loopback(args.host), version=installed_version("captioner"))
+
+    @app.get("/health")
+    async def health() -> Health:
+        return Health(status="ok", waiting=waiting, max_queue=args.max_queue, max_bytes=most_bytes)
+
+    @app.post(
+        "/caption",
+        response_model_exclude_none=True,
+        responses=_REFUSALS,
+        openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+    )
+    async def caption(request: Request) -> Caption:
+        """Captions one picture or clip."""
+        nonlocal waiting
+        if waiting >= args.max_queue:
+            raise HTTPException(503, f"{waiting} requests are waiting already. Try again soon.", {"Retry-After": "1"})
+        waiting += 1
+        try:
+            read = await asyncio.wrap_future(readers.submit(pipe.preprocess, await _file_in(request, most_bytes)))
+            best = (await batcher(read))[0]
+        except MediaError as error:
+            raise HTTPException(400, f"The file cannot be captioned: {error.reason}.") from None
+        finally:
+            waiting -= 1
+        return Caption(caption=best["generated_text"], confidence=best.get("confidence"))
+
+    return app
+
+
+async def _file_in(request: Request, most_bytes: int) -> bytes:
+    kind = request.headers.get("content-type", "").lower()
+    if kind.startswith(("application/json", "text/")):
+        raise HTTPException(415, _SEND_A_FILE)
+    body = await read_body(
+        request, most_bytes, f"The file is over the limit of {most_bytes / 1e6:g} MB. Scale it down."
+    )
+    if not kind.startswith("multipart/form-data"):
+        return body
+
+    async def receive() -> dict[str, Any]:
+        return {"type": "http.request", "body": body}
+
+    async with Request(request.scope, receive).form(max_files=1, max_fields=10) as form:
+        files = [value for value in form.values() if isinstance(value, UploadFile)]
+        if not files:
+            raise HTTPException(400, _SEND_A_FILE)
+        return await files[0].read()

@@ -1,0 +1,116 @@
+"""The chance that a caption is good, from how well the model's samples agree with it and how usual its input is."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn import functional
+
+from .decoding_consensus import agreement
+from .decoding_options import resolve_options
+from .decoding_state import Tensors
+
+CALIBRATION_VERSION = 1
+GOOD_CIDER = 50  # A caption that scores this much counts as good.
+_SAMPLES, _DIRECTIONS = 32, 32
+_UNUSUAL_SHARE, _STEEPNESS = 0.02, 4
+_USUAL_SLOPE, _LEAST_SLOPE = 1.5, 0.2
+
+
+class Signs(NamedTuple):
+    """What is known of each caption without a reference."""
+
+    agreement: Tensor  # the logarithm of its mean CIDEr-D against the samples
+    explained: Tensor  # the share of its input's offset from the training mean that is along the main directions
+    nearness: Tensor  # 1 / the length of that offset
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The mean of the training inputs' features, and the directions in which they differ most."""
+
+    mean: Tensor  # (channels,)
+    directions: Tensor  # (channels, directions)
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> Self:
+        mean = vectors.mean(0)
+        count = max(1, min(_DIRECTIONS, vectors.shape[1] // 4, len(vectors) // 2))
+        return cls(mean, torch.linalg.svd(vectors - mean, full_matrices=False).Vh[:count].T)
+
+    @torch.no_grad()
+    def signs(self, model: Any, inputs: Tensors, words: Tensor) -> Signs:
+        """For `features`, and captions (inputs, captions, steps). Each sign is (inputs, captions)."""
+        steps = resolve_options(model.generation_config, None, {})["max_new_tokens"]
+        with model.without_dropout():
+            state = model.start_from(None, None, inputs["features"], inputs.get("feature_mask"))
+            agreed = (agreement(model, state, words, _SAMPLES, steps) + 0.01).log()
+        offsets = mean_vectors(inputs) - self.mean
+        explained = (functional.normalize(offsets) @ self.directions).square().sum(1, keepdim=True)
+        nearness = 1 / offsets.norm(dim=1, keepdim=True).clamp(min=1e-9)
+        return Signs(*torch.broadcast_tensors(agreed, explained, nearness))
+
+
+def mean_vectors(inputs: Tensors) -> Tensor:
+    """One vector for each input, on the CPU."""
+    features, mask = inputs["features"].float(), inputs.get("feature_mask")
+    if features.ndim == 2:
+        return features.cpu()
+    kept = torch.ones_like(features[..., :1]) if mask is None else mask[..., None].to(features)
+    return ((features * kept).sum(1) / kept.sum(1)).cpu()
+
+
+@dataclass(frozen=True)
+class Calibration(Spread):
+    line: Tensor  # the slope and the offset that turn agreement into log-odds
+    least_usual: Tensor  # `explained` and `nearness`, which nearly all validation inputs reach
+
+    @classmethod
+    def fit(cls, spread: Spread, signs: Signs, cider: Tensor) -> Self:
+        """Takes a sign and a true CIDEr-D for each validation caption."""
+        least = torch.stack([sign.quantile(_UNUSUAL_SHARE) for sign in signs[1:]])
+        return cls(spread.mean, spread.directions, _logistic_line(signs.agreement, cider >= GOOD_CIDER), least)
+
+    def confidence(self, signs: Signs) -> Tensor:
+        slope, offset = self.line
+        # Validation says nothing of inputs unlike its own, so there the chance falls quickly.
+        usual = torch.stack(signs[1:], -1).add(1e-9).div(self.least_usual + 1e-9).clamp(max=1).prod(-1)
+        return (slope * signs.agreement + offset).sigmoid() * usual**_STEEPNESS
+
+    def to_bytes(self) -> bytes:
+        parts = {entry.name: getattr(self, entry.name).contiguous() for entry in fields(self)}
+        return safetensors.torch.save({"version": torch.tensor(CALIBRATION_VERSION), **parts})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            stored = safetensors.torch.load(content)
+            if stored["version"] > CALIBRATION_VERSION:
+                raise ValueError("The model's calibration is from a newer version of captioner. Upgrade it.")
+            return cls(*(stored[entry.name] for entry in fields(cls)))
+        except (SafetensorError, KeyError) as error:
+            raise ValueError(f"The model's calibration is damaged ({error}). Copy the folder again.") from error
+
+
+@torch.enable_grad()
+def _logistic_line(values: Tensor, outcomes: Tensor) -> Tensor:
+    """Platt scaling. With few inputs the slope stays near the usual one, and it never turns the ranking round."""
+    values, line = values.double(), torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    targets = torch.where(outcomes, 1 - 1 / (outcomes.sum() + 2), 1 / ((~outcomes).sum() + 2)).double()
+    optimizer = torch.optim.LBFGS([line], max_iter=100, line_search_fn="strong_wolfe")
+
+    def slope() -> Tensor:
+        return _LEAST_SLOPE + functional.softplus(line[0])
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = functional.binary_cross_entropy_with_logits(slope() * values + line[1], targets, reduction="sum")
+        value = value + (slope() - _USUAL_SLOPE) ** 2 / 2
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return torch.stack([slope(), line[1]]).detach().float()

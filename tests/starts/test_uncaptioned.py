@@ -1,0 +1,136 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import captioner as api
+from dataset_scripts.model_captions import model_captions
+from dataset_scripts.readers.caption_log import log_line
+from trainers import RLOOTrainer, RLOOTrainingArguments
+
+
+@pytest.fixture
+def photos(many_shapes, tmp_path):
+    """A folder of pictures, of which a table lists the first few."""
+
+    def make(captioned, bare):
+        folder, rows = tmp_path / "photos", many_shapes["train"].select(range(captioned + bare))
+        folder.mkdir()
+        names = [Path(shutil.copy(file, folder)).name for file in rows["file"][:]]
+        lines = [f"{name},{own[0]}" for name, own in zip(names[:captioned], rows["captions"][:], strict=False)]
+        if captioned:
+            (folder / "captions.csv").write_text("\n".join(["file,caption", *lines]))
+        return folder, names
+
+    return make
+
+
+def stages(folder):
+    return json.loads((folder / "training_record.json").read_text())["stages"]
+
+
+def test_no_fold_is_taught_by_a_model_that_has_seen_it(bundle, photos, tmp_path, monkeypatch):
+    from captioner.runs import cross_validation, stage_runner
+
+    (folder, names), events = photos(24, 16), []
+    (folder / "broken.png").write_text("not a picture")
+    label, use = stage_runner.label_surest, cross_validation.CrossValidation.use_model_of
+    monkeypatch.setattr(stage_runner, "label_surest", lambda *args: (events.append("label"), label(*args))[1])
+    monkeypatch.setattr(
+        cross_validation.CrossValidation, "use_model_of", lambda own, fold: (events.append(fold), use(own, fold))
+    )
+    result = api.train(folder, tmp_path / "model", max_steps=4)
+    assert events[:9] == ["label", 0, "label", 1, "label", 2, "label", 3, "label"]
+    first, second = stages(tmp_path / "model")
+    assert (second["data"]["inputs"], second["data"]["model_labelled"]) == (24 + 12, 12)
+    assert second["validation"]["inputs"] == 24
+    assert second["validation"]["before"]["cider_d"] == pytest.approx(first["validation"]["metrics"]["cider_d"])
+    assert "with model-labelled captions" in result["verdict"]
+    assert "12 of the captions are model-labelled" in (tmp_path / "model" / "README.md").read_text()
+    labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
+    assert set(labels["id"]) < set(names[24:]) and not any(labels["captions"]) and all(model_captions(labels))
+    assert "confidence" in api.caption(folder / names[0], model=tmp_path / "model", confidence=True)[0]
+
+
+def test_a_teacher_that_does_harm_is_not_learnt_from(tiny_model_folder, shapes, many_shapes, make_model, tmp_path):
+    make_model("lstm", ["a circle a square a triangle"], seed=3).save_pretrained(tmp_path / "teacher")
+    settings = {"init": tiny_model_folder, "objective": "xe", "learning_rate": 0.05, "xe_epochs": 2}
+    lone = shutil.copytree(
+        Path(many_shapes["train"][0]["file"]).parent, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jsonl")
+    )
+    api.train([shapes, lone], tmp_path / "model", teacher=tmp_path / "teacher", uncaptioned=200, **settings)
+    first, second = stages(tmp_path / "model")[-2:]
+    assert second["data"]["labelled_by"] == "teacher" and second["validation"]["step"] == 0
+    kept = api.evaluate(shapes, model=tmp_path / "model", split="validation", metrics="cider_d")["cider_d"]
+    assert kept == pytest.approx(first["validation"]["metrics"]["cider_d"])
+
+
+def test_a_teacher_alone_trains_a_model_on_bare_pictures(
+    captioner, small, tiny_model_folder, photos, tmp_path, monkeypatch
+):
+    folder, _ = photos(0, 24)
+    command = ("train", "--data", folder, *small(), "--teacher", tiny_model_folder, "--min-count", 1)
+    result = captioner(*command, "--output-dir", tmp_path / "model")
+    assert result.status == 0 and "nothing is validated" in result.err, result.err
+    (stage,) = stages(tmp_path / "model")
+    assert stage["data"]["model_labelled"] == stage["data"]["captions"] == 24 and not stage["validation"]
+    labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
+    assert model_captions(labels) == [[own["caption"]] for own in api.caption(labels, model=tiny_model_folder)]
+    assert (
+        "no captions to score"
+        in captioner(
+            "evaluate",
+            "--model",
+            tmp_path / "model",
+            "--data",
+            tmp_path / "model" / "model_labelled.jsonl",
+            "--split",
+            "train",
+        ).err
+    )
+    assert "references" in captioner(*command, "--objective", "scst", "--output-dir", tmp_path / "rl").err
+    monkeypatch.setattr("modeling_captioning.pipeline_captioning.CaptioningPipeline._forward", None)
+    assert captioner(*command, "--output-dir", tmp_path / "again").status == 0  # Its captions were cached.
+
+
+@pytest.mark.parametrize("kind", ["lstm", "mlaic"])
+def test_accepted_suggestions_are_learnt_but_never_scored_against(captioner, small, photos, tmp_path, kind):
+    (folder, names), log = photos(20, 10), tmp_path / "photos.review.jsonl"
+    log.write_text(
+        "".join(log_line(log, str(folder / name), model_captions=["a zebra crossing"]) for name in names[15:])
+    )
+    flags = ("--data", folder, "--data", log, *small(kind), "--output-dir", tmp_path / "model")
+    result = captioner("train", *flags)
+    assert result.status == 0, result.err
+    xe, rl = stages(tmp_path / "model")
+    held_out = json.loads((tmp_path / "model" / "training_record.json").read_text())["run"]["held_out"]
+    assert set(held_out) < set(names[:20]) and xe["data"]["inputs"] == 28 and xe["data"]["model_labelled"] >= 13
+    assert rl["data"]["captions"] == 18 and "model_labelled" not in rl["data"]
+    assert "zebra" in api.pipeline(tmp_path / "model").tokenizer.get_vocab()
+
+
+def test_a_reward_never_sees_a_models_caption(tiny_model_folder, shapes, tmp_path):
+    seen = set()
+
+    def reward(captions, references, row):
+        seen.update(references)
+        return [0.0] * len(captions)
+
+    rows = shapes["test"].add_column("model_captions", [["a guess"]] * len(shapes["test"]))
+    args = RLOOTrainingArguments(str(tmp_path), max_steps=1, save_strategy="no")
+    RLOOTrainer(tiny_model_folder, args, train_dataset=rows, reward=reward).train()
+    assert seen == {text for own in rows["captions"] for text in own}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--teacher", "bundled"], "no usable picture without a caption"),
+        (["--teacher", "bundled", "--uncaptioned", 0], "nothing to label"),
+        (["--teacher-options", "{num_beams: 1}"], "needs --teacher"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(captioner, small, shapes_folder, tmp_path, flags, cause):
+    result = captioner("train", "--data", shapes_folder, *small(), *flags, "--output-dir", tmp_path / "model")
+    assert result.status == 2 and cause in result.err

@@ -1,0 +1,119 @@
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from captioner.web.options import ServeOptions
+from captioner.web.serving import serving_app
+from modeling_captioning import pipeline
+
+
+@pytest.fixture(scope="module")
+def pipe(tiny_model_folder):
+    return pipeline(tiny_model_folder)
+
+
+@pytest.fixture
+def serve(run_app, pipe):
+    return lambda **options: run_app(serving_app(pipe, ServeOptions(**options)))
+
+
+@pytest.fixture
+def gate(pipe, monkeypatch):
+    """Holds batches back until it is set, and notes their sizes."""
+    gate, caption = threading.Event(), pipe._caption
+    gate.sizes = []
+    monkeypatch.setattr(
+        pipe, "_caption", lambda read, own: (gate.wait(60), gate.sizes.append(len(read)), caption(read, own))[2]
+    )
+    yield gate
+    gate.set()
+
+
+def test_concurrent_requests_share_batches_and_each_gets_its_own_caption(serve, pipe, shapes, gate, wait_for):
+    files, ask = shapes["validation"]["file"][:16], serve(batch_size=8, max_queue=16)
+    with ThreadPoolExecutor(16) as pool:
+        answers = [pool.submit(ask, "POST", "/caption", Path(file).read_bytes()) for file in files]
+        wait_for(lambda: ask("GET", "/health").json["waiting"] == 16)
+        full = ask("POST", "/caption", b"one more")
+        gate.set()
+    assert (full.status, full.headers["retry-after"]) == (503, "1") and 1 < max(gate.sizes) <= 8
+    expected = [{"caption": own[0]["generated_text"]} for own in pipe(files)]
+    assert [answer.result().json for answer in answers] == expected and len(set(map(str, expected))) > 3
+    assert ask("GET", "/health").json["waiting"] == 0
+
+
+def test_a_form_and_a_clip_are_taken(serve, pipe, shapes):
+    first, clip = Image.open(shapes["test"][0]["file"]), io.BytesIO()
+    first.save(clip, "GIF", save_all=True, append_images=[first.rotate(90)])
+    form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n%b\r\n--b--\r\n' % clip.getvalue()
+    answer = serve(confidence=True)("POST", "/caption", form, Content_Type="multipart/form-data; boundary=b").json
+    (expected,) = pipe(clip.getvalue(), return_confidence=True)
+    assert answer == {"caption": expected["generated_text"], "confidence": pytest.approx(expected["confidence"])}
+
+
+def test_refusals_are_clear_and_no_address_or_path_is_followed(serve, shapes):
+    ask = serve(max_megabytes=0.01)
+    for body, headers, status, cause in [
+        (b"", {}, 400, "empty"),
+        (shapes["test"][0]["file"], {}, 400, "not a picture"),
+        (ask.url + "health", {}, 400, "not a picture"),
+        ({"url": ask.url}, {"Content_Type": "application/json"}, 415, "ever fetched"),
+        (b"junk", {"Content_Type": "multipart/form-data; boundary=b"}, 400, ""),
+        (None, {"Content_Length": "99999999999"}, 413, "0.01 MB"),
+        (iter([b"0" * 20000]), {}, 413, "0.01 MB"),
+        (b"0", {"Host": "other.example"}, 403, "localhost"),
+        (b"0", {"Origin": "http://other.example"}, 403, "other sites"),
+    ]:
+        answer = ask("POST", "/caption", body, **headers)
+        assert answer.status == status and cause in answer.json["detail"]
+    assert set(ask("GET", "/openapi.json").json["paths"]) == {"/health", "/caption"}
+
+
+def test_an_input_that_fails_leaves_the_rest_of_its_batch_alone():
+    import asyncio
+
+    from captioner.web.batching import Batcher
+
+    async def run():
+        batcher = Batcher(lambda numbers: [6 // number for number in numbers], size=4)
+        return await asyncio.gather(*map(batcher, [1, 0, 2, 3, 6]), return_exceptions=True)
+
+    first, failed, *others = asyncio.run(run())
+    assert [first, *others] == [6, 3, 2, 1] and isinstance(failed, ZeroDivisionError)
+
+
+def test_the_page_captions_files_and_shows_their_names_as_text(serve, pipe, shapes, browser, tmp_path, wait_for):
+    good, bad = tmp_path / "<u>a.png", tmp_path / "notes.png"
+    good.write_bytes(Path(shapes["test"][0]["file"]).read_bytes())
+    bad.write_text("no picture")
+    browser.get(serve().url)
+    browser.find_element("id", "files").send_keys(f"{good}\n{bad}")
+    wait_for(lambda: len(browser.find_elements("css selector", ".caption:not(.faint)")) == 2)
+    texts = [element.text for element in browser.find_elements("css selector", "#results p")]
+    assert texts[:2] == [pipe(str(good))[0]["generated_text"], "<u>a.png"] and "cannot be captioned" in texts[2]
+
+
+def test_the_handler_of_a_model_folder_takes_what_inference_endpoints_send(tiny_model_folder, pipe, shapes, python):
+    script = """
+import base64, importlib.util, sys
+from PIL import Image
+folder, file = sys.argv[1:]
+sys.modules["modeling_captioning"] = None
+spec = importlib.util.spec_from_file_location("handler.EndpointHandler", folder + "/handler.py")
+sys.path.insert(0, folder)
+spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+handler = module.EndpointHandler(folder)
+print(handler({"inputs": Image.open(file).convert("RGB")})[0]["generated_text"])
+encoded = base64.b64encode(open(file, "rb").read()).decode()
+print(handler({"inputs": [encoded], "parameters": {"num_beams": 3}})[0][0]["generated_text"])
+handler({"inputs": file})
+"""
+    file = shapes["test"][0]["file"]
+    result = python("-c", script, tiny_model_folder, file, HF_MODULES_CACHE=str(tiny_model_folder.parent / "modules"))
+    assert result.stdout.splitlines() == [pipe(file)[0]["generated_text"]] * 2, result.stderr
+    assert "Nothing is fetched" in result.stderr
+    assert "transformers>=5" in (tiny_model_folder / "requirements.txt").read_text()
