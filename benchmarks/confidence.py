@@ -1,0 +1,64 @@
+"""How well a model's confidence foretells its captions' CIDEr-D. Prints JSON.
+
+    python benchmarks/confidence.py MODEL DATA [--unlike OTHER_DATA]
+
+It uses the test split, which no calibration has seen. MODEL may be `bundled`.
+"""
+
+import argparse
+import json
+from typing import Any
+
+import pandas
+import torch
+
+from caption_common.messages import quiet_transformers
+from caption_metrics import score
+from dataset_scripts import load_captions
+from dataset_scripts.selection import keep_inputs
+from modeling_captioning import pipeline
+from modeling_captioning.confidence import GOOD_CIDER
+from trainers.adapters.captioner import CaptionerAdapter
+from trainers.calibration import in_batches
+
+
+def captions_and_confidence(adapter: CaptionerAdapter, rows: Any) -> tuple[list[str], list[float]]:
+    calibration = adapter.model.calibration()
+
+    def run(inputs: dict[str, torch.Tensor]) -> tuple[list[str], torch.Tensor]:
+        words = adapter.model.generate(**inputs)[:, None, 1:]
+        return adapter.processor.texts(words), calibration.confidence(calibration.signs(adapter.model, inputs, words))
+
+    captions, confidence = zip(*in_batches(adapter, adapter.encode(rows), range(len(rows)), run), strict=True)
+    return [text for part in captions for text in part], torch.cat(confidence).flatten().tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--unlike", help="pictures of another kind")
+    parser.add_argument("--max-inputs", type=int, default=500)
+    args = parser.parse_args()
+    with quiet_transformers():
+        adapter = CaptionerAdapter(pipeline(None if args.model == "bundled" else args.model).model)
+    rows = keep_inputs(load_captions(args.data)["test"], args.max_inputs, 0)
+    captions, confidence = captions_and_confidence(adapter, rows)
+    cider = score(captions, rows["captions"][:], "cider_d", per_item=True)["per_item"]["cider_d"]
+    table = pandas.DataFrame({"confidence": confidence, "cider": cider}).sort_values("confidence", ascending=False)
+    figures = {
+        "inputs": len(table),
+        "spearman": table.corr("spearman").loc["confidence", "cider"],
+        "surest_half": table.cider[: len(table) // 2].mean(),
+        "other_half": table.cider[len(table) // 2 :].mean(),
+        "mean_confidence": table.confidence.mean(),
+        "share_good": (table.cider >= GOOD_CIDER).mean(),
+    }
+    if args.unlike:
+        _, others = captions_and_confidence(adapter, keep_inputs(load_captions(args.unlike)["test"], 100, 0))
+        figures["mean_confidence_on_unlike"] = sum(others) / len(others)
+    print(json.dumps({name: round(float(value), 3) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""What the review page's order and the uncaptioned pictures are worth, with a data set's captions for a person's.
+
+    python benchmarks/labelling.py DATA [--split test] [--seeds 1 2 3]
+
+Each seed draws 1,000 training pictures, and one caption of each. Every model is the bundled one, trained on for a
+fixed number of steps: this measures each part without the validation that `captioner train` adds. Prints JSON.
+"""
+
+import argparse
+import copy
+import json
+import tempfile
+
+from datasets import Dataset, DatasetDict
+
+from caption_common.messages import quiet_transformers
+from caption_metrics import score
+from captioner.runs.defaults import current_defaults
+from captioner.runs.settings import BUNDLED
+from captioner.runs.stages import stage_arguments
+from captioner.runs.start import load_start, settings_for
+from captioner.runs.wording import fit_wording
+from captioner.studies.cell_result import captions_of
+from captioner.web.review_advisor import POOL
+from captioner.web.review_order import teaching_order
+from dataset_scripts import keep_captions, load_captions
+from dataset_scripts.model_captions import with_more_rows
+from dataset_scripts.selection import keep_inputs, split_off
+from trainers import CaptionTrainer
+from trainers.adapters.base import Adapter
+from trainers.self_labelling import label_surest
+
+FEW, STEPS = 120, 120
+
+
+def trained(adapter: Adapter, rows: Dataset, seed: int) -> Adapter:
+    flags = {"seed": seed, "max_steps": STEPS, "eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no"}
+    settings = settings_for(flags, current_defaults(), BUNDLED)
+    with tempfile.TemporaryDirectory() as folder:
+        fit_wording(adapter, DatasetDict(train=rows), settings)
+        CaptionTrainer(adapter, stage_arguments(settings, "xe", folder, "scratch"), train_dataset=rows).train()
+    return adapter
+
+
+def one_seed(start: Adapter, train: Dataset, scored: Dataset, seed: int) -> dict[str, float]:
+    def cider(adapter: Adapter) -> float:
+        return score(captions_of(adapter, scored, 32), scored["captions"][:], "cider_d")["cider_d"]
+
+    pool = keep_captions(keep_inputs(train, POOL, seed), 1, seed)
+    features = start.encode(pool).inputs(range(len(pool)))["features"]
+    bare, ordered = split_off(pool, teaching_order(features, features[:0])[:FEW])
+    scores = {
+        f"random_{count}": cider(trained(copy.deepcopy(start), keep_inputs(pool, count, seed), seed))
+        for count in (FEW, 2 * FEW)
+    }
+    model = trained(copy.deepcopy(start), ordered, seed)
+    scores[f"ordered_{FEW}"] = cider(model)
+    inputs, captions = label_surest(model, bare)
+    model = trained(model, with_more_rows(ordered, inputs, [[caption] for caption in captions]), seed)
+    return scores | {f"ordered_{FEW}_and_uncaptioned": cider(model)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data")
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--max-inputs", type=int, default=500)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    args = parser.parse_args()
+    data = load_captions(args.data)
+    with quiet_transformers():
+        start = load_start(BUNDLED, settings_for({}, current_defaults(), BUNDLED))
+        for seed in args.seeds:
+            scores = one_seed(start, data["train"], keep_inputs(data[args.split], args.max_inputs, 0), seed)
+            print(json.dumps({"seed": seed, **scores}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
