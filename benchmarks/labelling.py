@@ -2,7 +2,7 @@
 
     python benchmarks/labelling.py DATA [--split test] [--seeds 1 2 3]
 
-Each seed draws 1,000 training pictures, and one caption of each. Every model is the bundled one, trained on for a
+Each seed draws 1,000 of the same 1,200 training pictures, and one caption of each. Every model is the bundled one, trained on for a
 fixed number of steps: this measures each part without the validation that `captioner train` adds. Prints JSON.
 """
 
@@ -30,7 +30,7 @@ from trainers import CaptionTrainer
 from trainers.adapters.base import Adapter
 from trainers.self_labelling import label_surest
 
-FEW, STEPS = 120, 120
+FEW, STEPS, DRAWN_FROM = 120, 120, 1200
 
 
 def trained(adapter: Adapter, rows: Dataset, seed: int) -> Adapter:
@@ -71,7 +71,12 @@ def main() -> None:
     with quiet_transformers():
         start = load_start(BUNDLED, settings_for({}, current_defaults(), BUNDLED))
         for seed in args.seeds:
-            scores = one_seed(start, data["train"], keep_inputs(data[args.split], args.max_inputs, 0), seed)
+            scores = one_seed(
+                start,
+                keep_inputs(data["train"], DRAWN_FROM, 0),
+                keep_inputs(data[args.split], args.max_inputs, 0),
+                seed,
+            )
             print(json.dumps({"seed": seed, **scores}), flush=True)
 
 

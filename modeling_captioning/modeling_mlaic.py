@@ -36,6 +36,7 @@ class MlaicConfig(CaptionerConfig):
         attention_lstm_size: Units of the attention LSTM.
         attention_size: Width of the layer that scores each cell of the grid.
         grid_size: Cells along each side of the grid.
+        feature_scale: Multiplies what the LSTMs and the attention take from the features.
         object_names: The object categories. With none, there is no classifier and no gate ("w/o object").
         object_words: Pairs of a category's index and a token that names it.
         tag_names: The supertags. With none, there is no tag head and no tag feedback ("w/o syntax").
@@ -50,6 +51,7 @@ class MlaicConfig(CaptionerConfig):
     attention_size: int = 512
     tag_embedding_size: int = 100
     grid_size: int = 14
+    feature_scale: float | int = 1.0
     object_names: list[str] | None = None
     object_words: list[list[int]] | None = None
     tag_names: list[str] | None = None
@@ -106,10 +108,11 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         """What depends on the image alone."""
         grid = self.standardizer(features)  # z_1 to z_L, Eq. 1: (inputs, cells, channels)
         mean = self.feature_dropout(masked_mean(grid, mask))  # (inputs, channels)
+        scale = self.config.feature_scale
         context = {
             "grid": grid,
-            "keys": self.attention_key(grid),  # (inputs, cells, attention)
-            "mean_gates": self.mean_to_gates(mean),  # (inputs, 4 * h1)
+            "keys": self.attention_key(grid) * scale,  # (inputs, cells, attention)
+            "mean_gates": self.mean_to_gates(mean * scale),  # (inputs, 4 * h1)
         }
         if mask is not None:
             context["padding"] = ~mask
@@ -143,7 +146,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         attended = state.ungroup(state.group_by_input(weights) @ state.context["grid"])  # Eq. 4: (captions, channels)
 
         # The language LSTM reads what was seen there.
-        x2 = torch.cat([self.feature_dropout(attended), h1], 1)  # Eq. 6
+        x2 = torch.cat([self.feature_dropout(attended * self.config.feature_scale), h1], 1)  # Eq. 6
         h2, c2 = self.language_lstm(x2, (last["h2"], last["c2"]))  # Eq. 7
 
         readout = {"hidden": h2, "attention": weights}

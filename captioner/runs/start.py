@@ -68,8 +68,9 @@ def new_model(settings: Settings, train: Dataset, on_cpu: bool, *others: Dataset
         raise ValueError(f"The architecture's settings are not valid: {error}") from error
     set_decoding(model, former_defaults(settings, "decoding"))
     decoding = dict(settings.decoding)
-    if settings.model == "mlaic" and "no_repeat_ngram_size" not in decoding:
-        # Trained on little data, it attends to the same thing twice: "a cat on a bed with a cat".
+    bans_repeats = settings.defaults["models"].get(settings.model, {}).get("bans_repeats")
+    if bans_repeats and "no_repeat_ngram_size" not in decoding:
+        # Only in a run that release 0.1 began, which ends as it would have.
         decoding["no_repeat_ngram_size"] = _shortest_unrepeated(processor, train)
     set_decoding(model, decoding)
     return CaptionerAdapter(model)

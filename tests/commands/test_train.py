@@ -6,8 +6,10 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
+from captioner.runs.defaults import defaults_of
 from captioner.runs.layers import resolve_settings
 from captioner.runs.recipe import recipe_names
+from captioner.runs.start import new_model, settings_for
 from captioner.runs.training_arguments import read_flags
 from dataset_scripts import keep_captions, load_captions
 from modeling_captioning import pipeline
@@ -322,12 +324,11 @@ def test_mlaic_says_which_tasks_it_learns(train, captioner, shapes_folder, shape
 @pytest.mark.parametrize(
     ("caption", "size"), [("a dog on a bed", 2), ("a red dog on a red bed", 3), ("a b c d a b c d", None)]
 )
-def test_mlaic_avoids_only_repeats_that_its_captions_avoid(train, edited_shapes, tmp_path, caption, size):
-    data = edited_shapes(lambda row: row | {"captions": [caption]})
-    flags = ["--objective", "xe", "--max-steps", 1, "--no-syntax", "--caption-column", "captions"]
-    result = train(*flags, data=data, kind="mlaic")
-    assert result.status == 0, result.err
-    assert pipeline(tmp_path / "model").model.generation_config.no_repeat_ngram_size == size
+def test_mlaic_bans_repeats_only_in_a_run_that_release_0_1_began(shapes, tiny_backbone, caption, size):
+    rows = shapes["train"].map(lambda _: {"captions": [caption]})
+    flags = {"model": "mlaic", "backbone": str(tiny_backbone)}
+    now, then = (new_model(settings_for(flags, defaults_of(begun)), rows, True).model for begun in (None, {}))
+    assert (now.generation_config.no_repeat_ngram_size, then.generation_config.no_repeat_ngram_size) == (None, size)
 
 
 def test_other_languages_are_trained_on_and_written_back(train, captioner, edited_shapes, shapes, tmp_path):
