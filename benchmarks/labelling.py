@@ -2,8 +2,9 @@
 
     python benchmarks/labelling.py DATA [--split test] [--seeds 1 2 3]
 
-Each seed draws 1,000 of the same 1,200 training pictures, and one caption of each. Every model is the bundled one, trained on for a
-fixed number of steps: this measures each part without the validation that `captioner train` adds. Prints JSON.
+Each seed draws 1,000 of the same 1,200 training pictures, and one caption of each. Every model is the bundled one,
+trained on for a fixed number of steps: this measures each part without the validation that `captioner train` adds.
+Prints JSON.
 """
 
 import argparse

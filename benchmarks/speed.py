@@ -37,6 +37,8 @@ STEPS = {
     "lstm_gpc_64x1": ("lstm", "gpc", 64, 1),
     "mlaic_xe_10x5": ("mlaic", "xe", 10, 5),
     "mlaic_scst_10x5": ("mlaic", "scst", 10, 5),
+    "transformer_xe_10x5": ("transformer", "xe", 10, 5),
+    "transformer_scst_10x5": ("transformer", "scst", 10, 5),
 }
 INPUTS, UNTIMED, BEAM_BATCH, PICTURES, BACKBONE = 1200, 3, 50, 128, "microsoft/resnet-50"
 

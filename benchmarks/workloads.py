@@ -22,6 +22,7 @@ from modeling_captioning import (
     LstmCaptionerForConditionalGeneration,
     MlaicForConditionalGeneration,
 )
+from modeling_captioning.architectures import ARCHITECTURES
 from modeling_captioning.loading import load_model
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.words import split_words
@@ -30,7 +31,7 @@ from trainers import CaptionTrainer
 # As is usual on MSCOCO: about 9,500 words, captions cut at 16, 80 categories.
 MIN_COUNT, MAX_LENGTH, CATEGORIES, TAGS = 3, 16, 80, 200
 # Enough XE steps for sampled and greedy captions to have the length of real ones.
-WARM_UP_STEPS = {"lstm": 300, "mlaic": 120}
+WARM_UP_STEPS = {"lstm": 300, "mlaic": 120, "transformer": 120}
 
 
 class Workload:
@@ -50,7 +51,7 @@ class Workload:
         rows = Dataset.from_dict(
             {"id": [file.name for file in files], "file": list(map(str, files)), "captions": captions}
         )
-        if kind == "lstm":
+        if kind != "mlaic":
             return rows
         tags = [
             [[str(sum(word.encode()) % TAGS) for word in split_words(text)] for text in group] for group in captions
@@ -76,6 +77,8 @@ class Workload:
                 model: Captioner = LstmCaptionerForConditionalGeneration.from_backbone(
                     backbone, processor, shared_embedding=False
                 )
+            elif kind == "transformer":
+                model = ARCHITECTURES[kind].from_backbone(backbone, processor)
             else:
                 tasks = {"object_names": self._categories(), "tag_names": list(map(str, range(TAGS)))}
                 model = MlaicForConditionalGeneration.from_backbone(
