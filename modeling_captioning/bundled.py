@@ -52,7 +52,9 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
         model = LstmCaptionerForConditionalGeneration(LstmCaptionerConfig.from_pretrained(folder))
     wanted = model.encoder.backbone.state_dict()
     weights = {f"encoder.backbone.{name}": weight for name, weight in backbone.state_dict().items() if name in wanted}
-    model.load_state_dict(weights | safetensors.torch.load_file(folder / _DECODER_NAME))
+    decoder = safetensors.torch.load_file(folder / _DECODER_NAME)
+    weights |= {name: weight.float() if weight.is_floating_point() else weight for name, weight in decoder.items()}
+    model.load_state_dict(weights, assign=True)
     if not math.isclose(_weight_sum(model), source["weight_sum"], rel_tol=1e-6):
         raise ValueError(
             f"The weights of {source['name']} are not those that the bundled model was trained with. Delete them from "
@@ -65,4 +67,4 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
 
 @torch.no_grad()
 def _weight_sum(model: LstmCaptionerForConditionalGeneration) -> float:
-    return sum(float(weight.cpu().abs().sum(dtype=torch.float64)) for weight in model.encoder.parameters())
+    return sum(float(weight.cpu().abs().sum(-1).sum(dtype=torch.float64)) for weight in model.encoder.parameters())
