@@ -1,4 +1,4 @@
-"""What cheaper features cost the bundled model: fewer pixels, fewer layers, and JPEG files decoded at a reduced size.
+"""What cheaper features cost the bundled model: fewer pixels or layers, bfloat16, and JPEG decoded at a reduced size.
 
     python benchmarks/backbone.py DATA
 
@@ -49,6 +49,10 @@ def main(data: str) -> None:
     layers, tower.layers = tower.layers, tower.layers[:LAYERS]
     trial(f"{LAYERS}_layers", files)
     tower.layers = layers
+
+    full, pipe = pipe, pipeline(dtype="bfloat16")
+    trial("bfloat16", files)
+    pipe = full
 
     large = list(map(as_large_jpeg, files))
     plain.clear()

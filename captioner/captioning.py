@@ -139,10 +139,11 @@ def _captioned(
 
 
 def _record(file: str, candidates: list[dict[str, Any]], scored: bool) -> Record:
+    figures = FIGURES if scored else ("confidence",)
     ranked = [
         {
             "caption": entry["generated_text"],
-            **{name: round(float(entry[name]), 4) for name in FIGURES if name in entry},
+            **{name: round(float(entry[name]), 4) for name in figures if name in entry},
         }
         for entry in candidates
     ]

@@ -19,7 +19,7 @@ from .decoding_options import set_decoding
 from .devices import wants_hub_kernels
 from .hub_upload import upload_saved
 from .pipeline_captioning import TASK, CaptioningPipeline
-from .portable_code import code_reference, our_base, save_code, save_handler
+from .portable_code import code_reference, our_base, save_code, save_requirements
 from .processing_captioning import CaptioningProcessor
 
 logger = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class FolderModel(PreTrainedModel):
         self.write_extra_files(folder)
         self._name_code_in_config()
         if hasattr(self.config, "custom_pipelines"):
-            save_handler(folder)
+            save_requirements(folder)
         repo_id = kwargs.pop("repo_id", folder.name)
         hub_options = {name: kwargs.pop(name) for name in ("private", "commit_message", "token") if name in kwargs}
         own = self.generation_config

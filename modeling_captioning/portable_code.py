@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from .handler import EndpointHandler  # noqa: F401  (transformers copies only the files that are imported.)
 from .versions import OLDEST_TRANSFORMERS
 
 
@@ -16,9 +17,8 @@ def save_code(cls: type, folder: str | Path) -> None:
         shutil.copyfile(file, Path(folder) / file.name)
 
 
-def save_handler(folder: Path) -> None:
+def save_requirements(folder: Path) -> None:
     """Inference Endpoints install a folder's requirements, and their own transformers is too old for this code."""
-    shutil.copyfile(Path(__file__).with_name("handler.py"), folder / "handler.py")
     oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
     (folder / "requirements.txt").write_text(f"transformers>={oldest},<6\npillow>=11.3\nav>=18\n", encoding="utf-8")
 

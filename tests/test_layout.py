@@ -34,7 +34,7 @@ def test_all_model_code_travels_with_a_saved_model(tmp_path):
     for model_class in ARCHITECTURES.values():
         save_code(model_class, tmp_path)
     left = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py") if not (tmp_path / file.name).exists()}
-    assert left == {"__init__.py", "architectures.py", "loading.py", "bundled.py", "ensemble.py", "handler.py"}
+    assert left == {"__init__.py", "architectures.py", "loading.py", "bundled.py", "ensemble.py"}
 
 
 def test_no_modules_or_subpackages_import_each_other():

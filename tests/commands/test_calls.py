@@ -62,7 +62,7 @@ def test_caption_takes_paths_pictures_and_data_sets(tiny_model_folder, shapes):
         ({"xe_epoch": 1}, "Did you mean --xe-epochs"),
         ({"captions_per_image": 1.5}, "not a whole number"),
         ({"skip_unusable": "no"}, "not true or false"),
-        ({"objective": "ppo"}, "one of xe, scst, gpc"),
+        ({"objective": "ppo"}, "one of xe, rloo, scst, gpc"),
         ({"model": "gru"}, "lstm, mlaic, transformer"),
         ({"reward": lambda *_: 0}, "named function"),
     ],

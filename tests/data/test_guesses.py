@@ -198,7 +198,7 @@ def test_control_characters_are_shown_escaped(write, captioner):
 @pytest.mark.parametrize(
     "words",
     [
-        ["check", "--data", "a", "--data", "b"],
+        ["check", "--data", "a", "--media", "b", "--media", "c"],
         ["score", "--predictions", "p", "--references", "r", "--split", "val", "--split=test"],
         ["train", "--data", "a", "--output-dir", "o", "--seed", "1", "--seed", "2"],
         ["train", "--data", "a", "--output-dir", "o", "--learning-rate", "1", "--learning_rate", "2"],
