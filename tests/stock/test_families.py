@@ -146,9 +146,12 @@ def test_a_processor_that_needs_torchvision_says_so(captioner, stock_folder, pic
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bfloat16", torch.bfloat16), ("4bit", torch.uint8)])
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile for two minutes.
 def test_lora_trains_on_small_frozen_weights(
-    captioner, stock_folder, shapes_folder, pictures, run_card, tmp_path, precision, dtype
+    captioner, stock_folder, shapes_folder, pictures, run_card, tmp_path, monkeypatch, precision, dtype
 ):
+    # Where this holds, bitsandbytes has a kernel with no gradient, which also fails on layers as small as these.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     model = StockCaptioner(stock_folder("chat"), lora_rank=4, frozen_weights=precision)
     assert {part.base_layer.weight.dtype for part in model.model.modules() if hasattr(part, "base_layer")} == {dtype}
     assert {weight.dtype for weight in model.model.parameters() if weight.requires_grad} == {torch.float32}
@@ -161,4 +164,5 @@ def test_lora_trains_on_small_frozen_weights(
     assert (tmp_path / "model/adapter_config.json").exists() == (precision == "4bit")
     photo = pictures[0]["file"]
     said = json.loads(captioner("caption", "--model", tmp_path / "model", "--json", photo).out)["caption"]
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     assert run_card(tmp_path / "model", [photo]) == [said]

@@ -50,6 +50,7 @@ def test_a_cell_is_what_the_plain_commands_give(finished_study, captioner, small
     run = folder.run_of(Cell("gpc", 1, 2))
     xe, rl = (stage["settings"]["learning_rate"] for stage in record_in(folder.model(run))["stages"])
     flags = ["--captions-per-image", 1, "--seed", 2, "--learning-rate", xe, "--rl-learning-rate", rl]
+    flags += ["--objective", "gpc"]
     assert captioner("train", "--data", data, "--output-dir", tmp_path / "m", *small(), *flags).status == 0
     assert (tmp_path / "m/model.safetensors").read_bytes() == (folder.model(run) / "model.safetensors").read_bytes()
     captioner("evaluate", "--model", tmp_path / "m", "--data", data, "--write-predictions", tmp_path / "p.json")

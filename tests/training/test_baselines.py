@@ -46,6 +46,7 @@ def test_the_expected_update_is_the_exact_gradient(seven_captions, make_trainer,
     model = seven_captions
     trainer = make_trainer("scst", model, shapes["train"].select([0]), extras={"reward": table_reward}, **arguments)
     batch = trainer._training_examples()[0]
+    model.config.logit_temperature = trainer.args.temperature
     with torch.no_grad():
         at_start = [log_prob for *_, log_prob in enumerate_captions(model, batch["inputs"]["features"][0], 2)]
         model.word_head.bias += torch.linspace(-2, 2, len(model.word_head.bias))

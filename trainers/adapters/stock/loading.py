@@ -78,6 +78,10 @@ def _load_whole(source: str | Path, **options: Any) -> Any:
         if is_shortage(error):
             raise
         raise ValueError(f"Cannot load the model {source}: {_first_line(error)}") from error
+    for layer in model.modules():
+        # With these instructions, bitsandbytes repacks a layer at its first use for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     if missing := report["missing_keys"]:
         raise ValueError(
             f"{source} lacks {len(missing)} of a captioner's weights, such as {min(missing)}, so they would be random. "
