@@ -37,6 +37,7 @@ class MlaicConfig(CaptionerConfig):
         attention_size: Width of the layer that scores each cell of the grid.
         grid_size: Cells along each side of the grid.
         feature_scale: Multiplies what the LSTMs and the attention take from the features.
+        feature_skip: The attended feature also goes, through a linear layer, to the output. Not in the paper.
         object_names: The object categories. With none, there is no classifier and no gate ("w/o object").
         object_words: Pairs of a category's index and a token that names it.
         tag_names: The supertags. With none, there is no tag head and no tag feedback ("w/o syntax").
@@ -52,6 +53,7 @@ class MlaicConfig(CaptionerConfig):
     tag_embedding_size: int = 100
     grid_size: int = 14
     feature_scale: float | int = 1.0
+    feature_skip: bool = False
     object_names: list[str] | None = None
     object_words: list[list[int]] | None = None
     tag_names: list[str] | None = None
@@ -75,8 +77,9 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         "Two LSTMs attend to a grid of features and write the caption (Zhao et al., "
         '"A Multi-task Learning Approach for Image Captioning", 2018).'
     )
-    # The paper's XE learning rate, in the recipe mlaic-coco, is too slow for the few steps of a small data set.
+    # The paper's model and rates, in the recipe mlaic-coco, learn too slowly for the few steps of a small data set.
     default_recipe: ClassVar[dict[str, Any]] = {
+        "architecture": {"feature_scale": 0.15, "feature_skip": True},
         "xe": {"learning_rate": 2e-3, "batch_size": 10, "captions_per_example": 5},
         "rl": {"learning_rate": 5e-5, "batch_size": 32},
     }
@@ -93,6 +96,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         self.attention_query = Linear(h1_size, config.attention_size, bias=False)
         self.attention_score = nn.Linear(config.attention_size, 1, bias=False)
         self.language_lstm = LSTMCell(config.feature_size + h1_size, h2_size)
+        if config.feature_skip:
+            self.skip = Linear(config.feature_size, h2_size)
         if config.tag_names:
             # The last row stands for no tag: at the start, and where a parse is masked.
             self.tag_embedding = nn.Embedding(len(config.tag_names) + 1, tag_size)
@@ -146,10 +151,11 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         attended = state.ungroup(state.group_by_input(weights) @ state.context["grid"])  # Eq. 4: (captions, channels)
 
         # The language LSTM reads what was seen there.
-        x2 = torch.cat([self.feature_dropout(attended * self.config.feature_scale), h1], 1)  # Eq. 6
+        seen = self.feature_dropout(attended * self.config.feature_scale)
+        x2 = torch.cat([seen, h1], 1)  # Eq. 6
         h2, c2 = self.language_lstm(x2, (last["h2"], last["c2"]))  # Eq. 7
 
-        readout = {"hidden": h2, "attention": weights}
+        readout = {"hidden": h2 + self.skip(seen) if self.config.feature_skip else h2, "attention": weights}
         if hasattr(self, "object_gate"):
             readout["object_mass"] = self.object_gate(last["h2"], state.per_caption("object_logits"))
         return readout, state.remember(h1=h1, c1=c1, h2=h2, c2=c2)

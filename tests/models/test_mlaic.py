@@ -7,8 +7,9 @@ CAPTIONS = ["a red square above a circle", "a hot dog"]
 
 
 @pytest.fixture
-def model(make_model):
-    model = make_model("mlaic", CAPTIONS, object_names=["circle", "red square", "zebra", "red dog"]).double()
+def model(make_model, request):
+    names, settings = ["circle", "red square", "zebra", "red dog"], getattr(request, "param", {})
+    model = make_model("mlaic", CAPTIONS, object_names=names, **settings).double()
     with torch.no_grad():
         model.object_gate.pair_weights.uniform_(0.5, 2)
     return model
@@ -26,6 +27,8 @@ def paper_losses(model, grid, words, tags, counts):
     mean = sum(grid) / len(grid)
     objects = model.object_classifier.linear(mean)
     objects = objects - objects.mean()
+    scale = config.feature_scale
+    mean, keys = scale * mean, scale * model.attention_key(grid)
     h1 = c1 = torch.zeros(config.attention_lstm_size).double()
     h2 = c2 = torch.zeros(config.hidden_size).double()
     own = model.attention_lstm.weight_ih
@@ -34,12 +37,13 @@ def paper_losses(model, grid, words, tags, counts):
     for word, tag in zip(words, tags, strict=True):
         x1 = torch.cat([h2, mean, model.word_embedding.weight[last_word], model.tag_embedding.weight[last_tag]])  # 2
         h1, c1 = (part[0] for part in lstm(model.attention_lstm, weight_ih, x1, h1, c1))  # 3
-        c = [model.attention_score((model.attention_key(z) + model.attention_query(h1)).tanh()) for z in grid]  # 5
+        c = [model.attention_score((key + model.attention_query(h1)).tanh()) for key in keys]  # 5
         attended = sum(score.exp() / sum(other.exp() for other in c) * z for score, z in zip(c, grid, strict=True))  # 4
         gate = model.object_gate.gate(torch.cat([h2, objects])).sigmoid()
-        x2 = torch.cat([attended, h1])  # 6
+        x2 = torch.cat([scale * attended, h1])  # 6
         h2, c2 = (part[0] for part in lstm(model.language_lstm, model.language_lstm.weight_ih, x2, h2, c2))  # 7
-        mass = list(model.word_head(h2).exp())  # 8
+        output = h2 + model.skip(scale * attended) if config.feature_skip else h2
+        mass = list(model.word_head(output).exp())  # 8
         for column, token in enumerate(sorted(vocabulary[name] for name in ("circle", "red", "square", "dog"))):
             weights = zip(config.object_words, model.object_gate.pair_weights, strict=True)
             evidence = sum(weight * objects[category] for (category, named), weight in weights if named == token)
@@ -47,7 +51,7 @@ def paper_losses(model, grid, words, tags, counts):
         total = sum(value for token, value in enumerate(mass) if token not in config.banned_token_ids)
         word_loss = word_loss - (mass[word] / total).log()  # 12
         if tag >= 0:
-            tag_loss = tag_loss - model.tag_head(h2).softmax(0)[tag].log()  # 9, 12
+            tag_loss = tag_loss - model.tag_head(output).softmax(0)[tag].log()  # 9, 12
         last_word, last_tag = word, max(tag, -1)
     object_loss = sum(  # 11
         counts[present] / sum(counts) * max(0, 1 - objects[present] + objects[absent])
@@ -58,6 +62,7 @@ def paper_losses(model, grid, words, tags, counts):
     return object_loss, word_loss, tag_loss
 
 
+@pytest.mark.parametrize("model", [{}, {"feature_scale": 0.3, "feature_skip": True}], indirect=True)
 def test_losses_and_gradients_equal_the_papers_equations(model, random_features):
     grids = random_features(model, 3)
     captions = [
