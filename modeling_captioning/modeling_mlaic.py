@@ -80,6 +80,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     # The paper's model and rates, in the recipe mlaic-coco, learn too slowly for the few steps of a small data set.
     default_recipe: ClassVar[dict[str, Any]] = {
         "architecture": {"feature_scale": 0.15, "feature_skip": True},
+        "decoding": {"num_beams": 12, "length_penalty": 1.0, "consensus_samples": 32},
         "xe": {"learning_rate": 2e-3, "batch_size": 10, "captions_per_example": 5},
         "rl": {"learning_rate": 5e-5, "batch_size": 32},
     }

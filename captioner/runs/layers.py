@@ -109,7 +109,10 @@ def resolve_settings(
     model = flags.get("model") or recipe.get("model") or init_model or settings.model
     if model not in (*ARCHITECTURES, init_model):
         raise ValueError(f"--model is {model!r}, which is not one of {', '.join(ARCHITECTURES)}.")
-    for layer in (_checked_recipe(model, defaults), checked_layer(start or {}), recipe, flags):
+    # A saved model brings its own of both, and two ways to decode do not mix.
+    replaced = ["architecture", "decoding"] if init_model else ["decoding"] if "decoding" in recipe | flags else []
+    usual = {name: value for name, value in _checked_recipe(model, defaults).items() if name not in replaced}
+    for layer in (usual, checked_layer(start or {}), recipe, flags):
         _apply(layer, settings)
     if init_model not in (None, model):
         kind = "a model of transformers" if init_model == STOCK else f"a model of the architecture {init_model}"

@@ -125,8 +125,7 @@ def load_start(source: str | Path, settings: Settings) -> Adapter:
     else:
         model = _bundled_start() if source == BUNDLED else load_model(source, torch.float32)
         adapter = CaptionerAdapter(_adjusted(model, settings))
-    usual = settings.defaults["recipes"][settings.model].get("architecture", {})
-    if settings.architecture != usual and source == settings.init:
+    if settings.architecture and source == settings.init:
         logger.warning("The recipe's architecture is not used: %s brings its own.", source)
     adapter.set_decoding(settings.decoding)
     return adapter

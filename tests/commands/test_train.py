@@ -411,3 +411,13 @@ def test_it_trains_on_two_views_of_each_input(train, captioner, edited_shapes, t
 def test_rl_says_when_the_length_penalty_leaves_no_reward(train, edited_shapes):
     data = edited_shapes(lambda row: row | {"captions": [" ".join(row["captions"] * 15)]})
     assert "--reward rouge_l" in train("--max-steps", 1, data=data).err
+
+
+def test_mlaics_skip_and_consensus_yield_to_a_saved_model_the_paper_and_the_user():
+    new, saved = resolve_settings({"model": "mlaic"}), resolve_settings({"init": "folder"}, "mlaic")
+    assert new.architecture["feature_skip"] and new.decoding["consensus_samples"]
+    assert saved.architecture == saved.decoding == {}
+    paper = resolve_settings({"recipe": "mlaic-coco"})
+    assert (paper.architecture["feature_skip"], paper.architecture["feature_scale"]) == (False, 1)
+    assert "consensus_samples" not in paper.decoding
+    assert resolve_settings({"model": "mlaic", "decoding": {"num_beams": 1}}).decoding == {"num_beams": 1}
