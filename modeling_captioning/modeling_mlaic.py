@@ -82,7 +82,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         "architecture": {"feature_scale": 0.15, "feature_skip": True},
         "decoding": {"num_beams": 12, "length_penalty": 1.0, "consensus_samples": 32},
         "xe": {"learning_rate": 2e-3, "batch_size": 10, "captions_per_example": 5},
-        "rl": {"learning_rate": 5e-5, "batch_size": 32},
+        "rl": {"batch_size": 32},
     }
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 5, "length_penalty": 0.7}
 
