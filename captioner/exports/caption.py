@@ -141,14 +141,15 @@ class Captioner:
             reach = max(self.steps**penalty, (length + 1) ** penalty)
             if not going or (len(ended) == wanted and going[0][0] / reach <= ended[-1][0]):
                 break
-            kept, parents, alive = map(list, zip(*going[:beams], strict=True))  # type: ignore[assignment]
+            kept, parents, alive = map(list, zip(*going[:beams], strict=True))
             scores = np.array(kept)
         return [tokens for _, tokens in ended] or [[]]
 
     def ngrams(self, tokens: Tokens) -> tuple[int, dict[int, tuple[int, float]]]:
         """A caption's length, and for each n-gram's hash its count and its TF-IDF weight over the norm."""
         words = np.array([token + 1 for token in tokens if token != self.end], np.int64)
-        keys, vector, known = words, {}, self.tables["ngram_keys"]
+        vector: dict[Any, Any] = {}
+        keys, known = words, self.tables["ngram_keys"]
         for order in range(1, min(4, len(words)) + 1):
             counts = Counter(keys.tolist())
             places = np.searchsorted(known, list(counts)).clip(max=len(known) - 1)

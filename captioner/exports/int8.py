@@ -75,7 +75,7 @@ class _Rewriter:
         factors = [self._constant(f"{name}/weight", whole), self._constant(f"{name}/scales", scales.ravel())]
         last_axis, tiny = (
             self._constant(f"{name}/axis", np.array([-1])),
-            self._constant(f"{name}/tiny", np.float32([1e-12])),
+            self._constant(f"{name}/tiny", np.array([1e-12], np.float32)),
         )
         return [
             helper.make_node(

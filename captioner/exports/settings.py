@@ -47,7 +47,8 @@ def _spelling(processor: CaptioningProcessor) -> dict[str, Any]:
     if not isinstance(tokenizer.model, WordLevel):
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         return {"is_bytes": True, "vocabulary": [bytes(map(byte_of.__getitem__, word)).hex() for word in words]}
-    style, spellings = processor.style or {}, {}
+    style = processor.style or {}
+    spellings: dict[Any, Any] = {}
     for word in filter(None, words if style else ()):
         # Inside a sentence, and at its start.
         forms = [apply_style(word, style | {"ending": "", "capital": capital}) for capital in (False, style["capital"])]
