@@ -32,9 +32,9 @@ def main(data: str) -> None:
     rows, pipe, plain = load_captions(data)["validation"], pipeline(), []
     files = rows["file"][:]
 
-    def trial(name: str, inputs: Iterable[Any], read: Callable[[Any], Any] = lambda given: given) -> None:
+    def trial(name: str, inputs: Iterable[Any], caption: Callable[[Any], Any] = pipe) -> None:
         start = time.process_time()
-        captions = [pipe(read(given))[0]["generated_text"] for given in inputs]
+        captions = [caption(given)[0]["generated_text"] for given in inputs]
         rate = len(captions) / (time.process_time() - start)
         plain[:] = plain or captions
         change = score(captions, rows["captions"][:], "cider_d", baseline=plain)["comparison"]["cider_d"]
@@ -50,13 +50,11 @@ def main(data: str) -> None:
     trial(f"{LAYERS}_layers", files)
     tower.layers = layers
 
-    full, pipe = pipe, pipeline(dtype="bfloat16")
-    trial("bfloat16", files)
-    pipe = full
+    trial("bfloat16", files, pipeline(dtype="bfloat16"))
 
     large = list(map(as_large_jpeg, files))
     plain.clear()
-    trial("large_decoded_whole", large, lambda content: Image.open(io.BytesIO(content)).convert("RGB"))
+    trial("large_decoded_whole", large, lambda content: pipe(Image.open(io.BytesIO(content)).convert("RGB")))
     trial("large_decoded_reduced", large)
 
 

@@ -109,9 +109,12 @@ def resolve_settings(
     model = flags.get("model") or recipe.get("model") or init_model or settings.model
     if model not in (*ARCHITECTURES, init_model):
         raise ValueError(f"--model is {model!r}, which is not one of {', '.join(ARCHITECTURES)}.")
+    usual = _checked_recipe(model, defaults)
     # A saved model brings its own of both, and two ways to decode do not mix.
-    replaced = ["architecture", "decoding"] if init_model else ["decoding"] if "decoding" in recipe | flags else []
-    usual = {name: value for name, value in _checked_recipe(model, defaults).items() if name not in replaced}
+    if init_model:
+        usual.pop("architecture", None)
+    if init_model or "decoding" in recipe | flags:
+        usual.pop("decoding", None)
     for layer in (usual, checked_layer(start or {}), recipe, flags):
         _apply(layer, settings)
     if init_model not in (None, model):
