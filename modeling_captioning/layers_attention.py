@@ -1,5 +1,6 @@
 """Additive attention scores, w . tanh(key + query), for each caption and each cell of its input's grid."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-_NUMBERS_IN_CACHE = 2**18
+_FEWEST_NUMBERS = 2**12  # In a smaller grid, a call for each caption costs more than it saves.
+# Within this, a key whose exponential leaves the range of float32 saturates the tanh anyway.
+_LARGEST_QUERY = 32
 
 
 def attention_scores(keys: Tensor, queries: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -19,39 +22,40 @@ def attention_scores(keys: Tensor, queries: Tensor, inputs: Tensor, weight: Tens
         keys.is_cpu
         and keys.dtype == queries.dtype == weight.dtype == torch.float32
         and not torch.compiler.is_compiling()
+        and keys[0].numel() >= _FEWEST_NUMBERS
+        and queries.abs().max() < _LARGEST_QUERY
     ):
-        return _ScoresInChunks.apply(keys, queries, inputs, weight)
+        return _ScoresByCaption.apply(keys, queries, inputs, weight)
     return (keys.index_select(0, inputs) + queries[:, None]).tanh() @ weight
 
 
-class _ScoresInChunks(torch.autograd.Function):
-    """Works on a few captions at a time, which fit a CPU's cache, and computes them again for the gradient.
+class _ScoresByCaption(torch.autograd.Function):
+    """Works on one caption at a time, which fits a CPU's cache, and computes it again for the gradient.
 
-    It uses tanh(x) = 2 sigmoid(2x) - 1, since torch's sigmoid is several times faster there.
+    tanh(k + q) = 2 / (1 + exp(-2k) exp(-2q)) - 1, so a pair of a key and a query needs no exponential of its own.
     """
 
     @staticmethod
     def forward(context: Any, keys: Tensor, queries: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        keys, queries = (part.mul(-2 / math.log(2)).exp2_() for part in (keys, queries))  # Quicker than `exp`.
         context.save_for_backward(keys, queries, inputs, weight)
-        return torch.cat([active @ weight for _, active in _activations(keys, queries, inputs)]).mul_(2)
+        return torch.stack([active @ weight for _, active in _sigmoids(keys, queries, inputs)]).mul_(2)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         keys, queries, inputs, weight = context.saved_tensors
         for_keys, for_queries, for_weight = map(torch.zeros_like, (keys, queries, weight))
-        for rows, active in _activations(keys, queries, inputs):
-            for_weight += gradient[rows].flatten() @ active.flatten(0, 1)
-            slope = active.addcmul_(active, active, value=-1).mul_(gradient[rows, :, None])
-            for_queries[rows] = slope.sum(1)
-            for_keys.index_add_(0, inputs[rows], slope)
+        for (row, active), own, for_query in zip(_sigmoids(keys, queries, inputs), gradient, for_queries, strict=True):
+            for_weight.addmv_(active.T, own)
+            slope = active.addcmul_(active, active, value=-1)
+            for_query.addmv_(slope.T, own)
+            for_keys[row].addcmul_(slope, own[:, None])
         return for_keys.mul_(4 * weight), for_queries.mul_(4 * weight), None, for_weight.mul_(2)
 
 
-def _activations(keys: Tensor, queries: Tensor, inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    count, doubled = max(1, _NUMBERS_IN_CACHE // keys[0].numel()), 2 * queries[:, None]
-    buffer = keys.new_empty(count, *keys.shape[1:])
-    for start in range(0, len(queries), count):
-        rows = slice(start, start + count)
-        chosen = torch.index_select(keys, 0, inputs[rows], out=buffer[: len(queries[rows])])
-        yield rows, torch.add(doubled[rows], chosen, alpha=2, out=chosen).sigmoid_()
+def _sigmoids(key_factors: Tensor, query_factors: Tensor, inputs: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each caption's input, and its sigmoid(2k + 2q) in a buffer that the next one overwrites."""
+    buffer, ones = torch.empty_like(key_factors[0]), torch.ones_like(query_factors[0])
+    for row, query in zip(inputs.tolist(), query_factors, strict=True):
+        yield row, torch.addcmul(ones, key_factors[row], query, out=buffer).reciprocal_()

@@ -69,9 +69,13 @@ def test_labels_and_a_rollout_read_together_equal_each_read_alone(wide_model, ki
     torch.testing.assert_close(both.log_probs, model(features=features, **replayed).log_probs, atol=1e-4, rtol=1e-5)
 
 
-def test_attention_in_chunks_equals_tanh_over_everything():
+@pytest.mark.parametrize(("key_size", "query_size"), [(1, 1), (60, 7), (60, 60)])
+def test_attention_by_caption_equals_tanh_over_everything(key_size, query_size):
     torch.manual_seed(0)
-    keys, queries, weight = (torch.randn(shape, requires_grad=True) for shape in [(3, 196, 512), (7, 512), (512,)])
+    keys, queries, weight = (
+        (size * torch.randn(shape)).requires_grad_()
+        for size, shape in [(key_size, (3, 196, 512)), (query_size, (7, 512)), (1, (512,))]
+    )
     inputs, probe = torch.tensor([2, 0, 0, 1, 2, 2, 0]), torch.randn(7, 196)
     results = []
     for scores in (
