@@ -80,15 +80,16 @@ async function show(index, isBack = false) {
     box.value = typed = sessionStorage.getItem(draftKey()) ?? "";
     loadSuggestions(item);
   }
-  await showList();
+  showList().catch(() => {}); // Not awaited: keys that are pressed once the picture shows must reach the box.
 }
 
 async function showList() {
-  const { total, items } = await following(item?.index ?? -1);
+  const shown = item?.index;
+  const { total, items } = await following(shown ?? -1);
+  if (item?.index !== shown) return;
   byId("next-title").textContent = `Next, of ${total.toLocaleString("en")} in this list`;
   const button = ({ index, id }) => element("button", { textContent: id, title: id, tabIndex: -1, onclick: () => act(() => open(index)) });
   byId("next").replaceChildren(...items.slice(0, 12).map((entry) => element("li", {}, button(entry))));
-  return items;
 }
 
 const draftKey = () => `draft ${item.index} ${item.id}`;
