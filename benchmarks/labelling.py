@@ -56,8 +56,7 @@ def one_seed(start: Adapter, train: Dataset, scored: Dataset, seed: int) -> dict
     }
     model = trained(copy.deepcopy(start), ordered, seed)
     scores[f"ordered_{FEW}"] = cider(model)
-    inputs, captions = label_surest(model, bare)
-    model = trained(model, with_more_rows(ordered, inputs, [[caption] for caption in captions]), seed)
+    model = trained(model, with_more_rows(ordered, *label_surest(model, bare, ordered)), seed)
     return scores | {f"ordered_{FEW}_and_uncaptioned": cider(model)}
 
 

@@ -1,47 +1,92 @@
 """A model's own captions of uncaptioned inputs, and which of them are fit to learn from."""
 
+import math
 from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
+from dataset_scripts.model_captions import without_model_captions
+from modeling_captioning.decoding_cider import mean_cider
 from trainers.adapters.base import Tensors
 from trainers.calibration import in_batches
 from trainers.text.bridge import TextBridge
 from trainers.text.preparation import bridge_of
 
-_CANDIDATES, _KEPT_SHARE = 12, 0.75
+# Chosen on validation data of Flickr8k and UCM. Beams are too much alike to choose among.
+_SAMPLING = {"do_sample": True, "num_beams": 1, "consensus_samples": 0, "temperature": 0.7, "top_k": 20}
+_SAMPLES, _CAPTIONS_KEPT, _INPUTS_KEPT = 48, 3, 0.9
+_NEIGHBOURS, _NEIGHBOUR_WEIGHT, _TRIED_INPUTS = 3, 0.1, 200
+
+Labelled = tuple[float, list[str]]  # How sure the model is of an input, and its captions.
 
 
-def label_surest(adapter: Any, inputs: Dataset) -> tuple[Dataset, list[str]]:
-    """The inputs whose captions the model is surest of, and those captions."""
+def label_surest(adapter: Any, inputs: Dataset, captioned: Dataset) -> tuple[Dataset, list[list[str]]]:
+    """The inputs whose captions the model is surest of, and those captions. It has learnt from `captioned`."""
     model, bridge = adapter.model, bridge_of(adapter.model)
 
-    def label(batch: Tensors) -> tuple[Tensor, list[str]]:
-        if bridge is not None:
-            return _best_matches(adapter, bridge, batch["features"])
+    def best_beams(batch: Tensors) -> list[Labelled]:
         output = model.generate(**batch, num_return_sequences=1, return_dict_in_generate=True)
-        return output.sequences_scores.cpu(), adapter.processor.texts(output.sequences)
+        pairs = zip(output.sequences_scores.tolist(), adapter.processor.texts(output.sequences), strict=True)
+        return [(score, [text] if text.strip() else []) for score, text in pairs]
 
-    sureness, parts = zip(*in_batches(adapter, adapter.encode(inputs), range(len(inputs)), label), strict=True)
-    captions = [text for part in parts for text in part]
-    surest = torch.cat(sureness).argsort(descending=True, stable=True)[: round(_KEPT_SHARE * len(inputs))]
-    kept = [row for row in sorted(surest.tolist()) if captions[row].strip()]
-    return inputs.select(kept), [captions[row] for row in kept]
+    label = best_beams if bridge is None else BestOfSamples(adapter, bridge, captioned)
+    torch.manual_seed(0)  # Every process, and a resumed run, must draw the same samples.
+    found = [own for part in in_batches(adapter, adapter.encode(inputs), range(len(inputs)), label) for own in part]
+    surest = sorted(range(len(found)), key=lambda row: -found[row][0])[: round(_INPUTS_KEPT * len(found))]
+    kept = [row for row in sorted(surest) if found[row][1]]
+    return inputs.select(kept), [found[row][1] for row in kept]
 
 
-def _best_matches(adapter: Any, bridge: TextBridge, features: Tensor) -> tuple[Tensor, list[str]]:
-    """Of each input's beams, the one whose words the backbone finds most like it.
+class BestOfSamples:
+    """A model learns little from the captions that it would write anyway, so two judges choose among its samples.
 
-    A model learns little from the captions that it would write anyway. This choice brings in what SigLIP knows.
+    The text bridge knows everyday photos. The captions of the nearest captioned inputs know the user's own kind of
+    picture, but count only as far as they foretell each other.
     """
-    model = adapter.model
-    search = {"num_beams": _CANDIDATES, "num_return_sequences": _CANDIDATES, "consensus_samples": 0}
-    output = model.generate(features=features, **search, return_dict_in_generate=True)
-    centre = model.standardizer.mean.float().cpu()
-    expected = bridge.expected([[tokens] for tokens in output.sequences.tolist()]).unflatten(0, (-1, _CANDIDATES))
-    matches = torch.cosine_similarity(expected - centre, features.float().cpu()[:, None] - centre, dim=2)
-    best = matches.masked_fill(output.sequences_scores.cpu().view_as(matches).isinf(), -1).max(1)
-    chosen = output.sequences.cpu().unflatten(0, (-1, _CANDIDATES))[torch.arange(len(matches)), best.indices]
-    return best.values, adapter.processor.texts(chosen)
+
+    def __init__(self, adapter: Any, bridge: TextBridge, captioned: Dataset) -> None:
+        self._adapter, self._bridge = adapter, bridge
+        by_people = [row for row, own in enumerate(captioned["captions"][:]) if own]
+        rows = adapter.encode(without_model_captions(captioned).select(by_people))
+        features = rows.inputs(range(len(rows)))["features"].float()
+        self._own_centre = features.mean(0)
+        self._captions = [adapter.processor.token_ids(own) for own in rows.captions]
+        self._directions = functional.normalize(features - self._own_centre)
+        self._centre = adapter.model.standardizer.mean.float().cpu()
+        self._frequencies = adapter.model.ngram_frequencies()
+        tried = range(0, len(rows), math.ceil(len(rows) / _TRIED_INPUTS))
+        foretold = torch.cat([self._agreement(self._captions[row], features[row], skipped=1) for row in tried])
+        self._weight = _NEIGHBOUR_WEIGHT * float(foretold.mean().clamp(max=1)) ** 2
+
+    def __call__(self, batch: Tensors) -> list[Labelled]:
+        model, features = self._adapter.model, batch["features"]
+        drawn = model.generate(
+            features=features, **_SAMPLING, num_return_sequences=_SAMPLES, return_dict_in_generate=False
+        )
+        found = []
+        for feature, own in zip(features.float().cpu(), drawn.cpu().split(_SAMPLES), strict=True):
+            whole = self._adapter.processor.texts(own[(own == model.config.eos_token_id).any(1)])
+            texts = [text for text in dict.fromkeys(whole) if text.strip()]
+            found.append(self._best(feature, texts) if texts else (-torch.inf, []))
+        return found
+
+    def _best(self, feature: Tensor, texts: list[str]) -> Labelled:
+        samples = self._adapter.processor.token_ids(texts)
+        expected = self._bridge.expected([[tokens] for tokens in samples])
+        match = torch.cosine_similarity(expected - self._centre, (feature - self._centre)[None])
+        best = (match + self._weight * self._agreement(samples, feature)).topk(min(_CAPTIONS_KEPT, len(texts)))
+        return float(best.values[0]), [texts[place] for place in best.indices.tolist()]
+
+    def _agreement(self, captions: list[list[int]], feature: Tensor, skipped: int = 0) -> Tensor:
+        """Unscaled CIDEr-D against the captions of the nearest inputs. A captioned input must skip itself."""
+        nearest = (self._directions @ (feature - self._own_centre)).argsort(descending=True)[skipped:][:_NEIGHBOURS]
+        references = [caption for row in nearest.tolist() for caption in self._captions[row]] or [[]]
+        return mean_cider(_padded(captions), _padded(references), self._frequencies)
+
+
+def _padded(captions: list[list[int]]) -> Tensor:
+    return pad_sequence([torch.tensor(own, dtype=torch.long) for own in captions], batch_first=True, padding_value=-1)

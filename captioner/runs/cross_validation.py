@@ -123,6 +123,7 @@ class CrossValidation:
         self._go_back_to_start()
         if self._earlier:  # A model that has seen this fold's captions would hand them on in its labels.
             self._earlier.use_model_of(fold)
+            self.adapter.model.attach_description(self._description)  # Or it would be taken for a new model.
         (train, validation), args = split_off(self.rows, self.folds[fold]), self._arguments()
         args.report_to, args.logging_strategy = [], type(args.logging_strategy)("no")
         splits = {"train_dataset": self._extend(train), "eval_dataset": validation}

@@ -100,8 +100,7 @@ class StageRunner:
         inputs = self.data["uncaptioned"]
         if self.settings.teacher:
             return with_more_rows(train, inputs, model_captions(inputs))
-        inputs, captions = label_surest(self.model, inputs)
-        return with_more_rows(train, inputs, [[caption] for caption in captions])
+        return with_more_rows(train, *label_surest(self.model, inputs, train))
 
     def _second_arguments(self, train: Dataset) -> CaptionTrainingArguments:
         args = stage_arguments(self.settings, "xe", self.folder.checkpoints / "xe-again", start_of(self.settings))

@@ -57,8 +57,9 @@ def read_log(log: Path) -> dict[str, Entry]:
     lines = read_text(log, None).split("\n")
     for number, line in enumerate(lines, start=1):
         if line.strip() and not (number == len(lines) and is_cut_short(line)):
+            value = parse_json(line, log, number)
             try:
-                entry = _checked(parse_json(line, log))
+                entry = _checked(value)
             except ValueError as error:
                 raise ValueError(f"{log}, line {number}: {error}. Mend or delete that line.") from None
             entries[os.path.normpath(folder / entry["file"])] = entry

@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 
 import captioner as api
+from caption_metrics import score
 from dataset_scripts.model_captions import model_captions
 from dataset_scripts.readers.caption_log import log_line
 from trainers import RLOOTrainer, RLOOTrainingArguments
+from trainers.adapters.captioner import CaptionerAdapter
+from trainers.self_labelling import label_surest
 
 
 @pytest.fixture
@@ -43,14 +46,28 @@ def test_no_fold_is_taught_by_a_model_that_has_seen_it(bundle, photos, tmp_path,
     result = api.train(folder, tmp_path / "model", max_steps=4)
     assert events[:9] == ["label", 0, "label", 1, "label", 2, "label", 3, "label"]
     first, second = stages(tmp_path / "model")
-    assert (second["data"]["inputs"], second["data"]["model_labelled"]) == (24 + 12, 12)
+    labelled = second["data"]["model_labelled"]
+    assert second["data"]["inputs"] == 24 + 14 and 14 < labelled <= 3 * 14
     assert second["validation"]["inputs"] == 24
     assert second["validation"]["before"]["cider_d"] == pytest.approx(first["validation"]["metrics"]["cider_d"])
     assert "with model-labelled captions" in result["verdict"]
-    assert "12 of the captions are model-labelled" in (tmp_path / "model" / "README.md").read_text()
+    assert f"{labelled} of the captions are model-labelled" in (tmp_path / "model" / "README.md").read_text()
     labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
     assert set(labels["id"]) < set(names[24:]) and not any(labels["captions"]) and all(model_captions(labels))
     assert "confidence" in api.caption(folder / names[0], model=tmp_path / "model", confidence=True)[0]
+
+
+def test_chosen_samples_are_truer_than_the_models_own_captions(bundle, many_shapes):
+    adapter, train = CaptionerAdapter(api.pipeline().model), many_shapes["train"]
+    captioned, bare = train.select(range(60)), train.select(range(60, 120))
+    inputs, chosen = label_surest(adapter, bare, captioned)
+    assert label_surest(adapter, bare, captioned)[1] == chosen
+    assert len(inputs) == 54 and all(1 <= len(set(own)) == len(own) <= 3 for own in chosen)
+    plain = [own["caption"] for own in api.caption(inputs)]
+    first, before = (
+        score(texts, inputs["captions"][:], "cider_d")["cider_d"] for texts in ([own[0] for own in chosen], plain)
+    )
+    assert first > before
 
 
 def test_a_teacher_that_does_harm_is_not_learnt_from(tiny_model_folder, shapes, many_shapes, make_model, tmp_path):
