@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from PIL import Image
 
 from caption_common.messages import quiet_transformers
@@ -50,7 +51,8 @@ def main(data: str) -> None:
     trial(f"{LAYERS}_layers", files)
     tower.layers = layers
 
-    trial("bfloat16", files, pipeline(dtype="bfloat16"))
+    if any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name):  # Emulated, it crawls.
+        trial("bfloat16", files, pipeline(dtype="bfloat16"))
 
     large = list(map(as_large_jpeg, files))
     plain.clear()

@@ -49,15 +49,19 @@ def one_seed(start: Adapter, train: Dataset, scored: Dataset, seed: int) -> dict
 
     pool = keep_captions(keep_inputs(train, POOL, seed), 1, seed)
     features = start.encode(pool).inputs(range(len(pool)))["features"]
-    bare, ordered = split_off(pool, teaching_order(features, features[:0])[:FEW])
-    scores = {
-        f"random_{count}": cider(trained(copy.deepcopy(start), keep_inputs(pool, count, seed), seed))
-        for count in (FEW, 2 * FEW)
+    scores = {f"random_{2 * FEW}": cider(trained(copy.deepcopy(start), keep_inputs(pool, 2 * FEW, seed), seed))}
+    drawn = set(keep_inputs(pool, FEW, seed)["id"][:])
+    choices = {
+        "random": [row for row, name in enumerate(pool["id"][:]) if name in drawn],
+        "ordered": teaching_order(features, features[:0])[:FEW],
     }
-    model = trained(copy.deepcopy(start), ordered, seed)
-    scores[f"ordered_{FEW}"] = cider(model)
-    model = trained(model, with_more_rows(ordered, *label_surest(model, bare, ordered)), seed)
-    return scores | {f"ordered_{FEW}_and_uncaptioned": cider(model)}
+    for name, chosen in choices.items():
+        bare, captioned = split_off(pool, chosen)
+        model = trained(copy.deepcopy(start), captioned, seed)
+        scores[f"{name}_{FEW}"] = cider(model)
+        model = trained(model, with_more_rows(captioned, *label_surest(model, bare, captioned)), seed)
+        scores[f"{name}_{FEW}_and_uncaptioned"] = cider(model)
+    return scores
 
 
 def main() -> None:
