@@ -55,7 +55,7 @@ def _validation_table(record: dict[str, Any]) -> str:
     from trainers.validation import FROM_TRAINING
 
     lines = [record["url"]] if "url" in record else []
-    if record["run"]["settings"].get("sentences") != "alone":
+    if any(stage["validation"] for stage in record["stages"]):
         lines += [f"{'validation':<10} {'CIDEr-D':>8} {'BLEU-4':>8} {'ROUGE-L':>8}  step kept"]
     for stage in record["stages"]:
         if kept := stage["validation"]:
