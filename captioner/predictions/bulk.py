@@ -19,11 +19,17 @@ def captioned(
     if not getattr(getattr(pipe, "processor", None), "feature_size", None) and any(map(is_locator, files.values())):
         raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
     interval = 0.1 if sys.stderr.isatty() else 30
-    progress = tqdm(files.items(), unit="file", mininterval=interval, disable=len(files) <= 1)
-    readable = _read(pipe, progress, fail, ahead=batch_size)
-    while batch := dict(islice(readable, batch_size)):
-        results = pipe(list(batch.values()), batch_size=batch_size, **options)
-        yield from zip(batch, batch.values(), results, strict=True)
+    with tqdm(total=len(files), unit="file", mininterval=interval, disable=len(files) <= 1) as progress:
+
+        def pass_over(message: str) -> None:
+            fail(message)
+            progress.update()
+
+        readable = _read(pipe, files.items(), pass_over, ahead=batch_size)
+        while batch := dict(islice(readable, batch_size)):
+            results = pipe(list(batch.values()), batch_size=batch_size, **options)
+            progress.update(len(batch))
+            yield from zip(batch, batch.values(), results, strict=True)
 
 
 def _read(
