@@ -68,7 +68,7 @@ class NgramFrequencies:
 
 
 def mean_cider(candidates: Tensor, references: Tensor, frequencies: NgramFrequencies) -> Tensor:
-    """Each candidate's CIDEr-D against all the references. Both are (captions, steps), padded with -1."""
+    """Each candidate's CIDEr-D against all the references. Both are (captions, steps), padded below 0."""
     steps = max(candidates.shape[1], references.shape[1])
     tokens = torch.cat(
         [functional.pad(part, (0, steps - part.shape[1]), value=-1) for part in (candidates, references)]

@@ -7,11 +7,11 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from dataset_scripts.model_captions import without_model_captions
 from modeling_captioning.decoding_cider import mean_cider
 from trainers.adapters.base import Tensors
+from trainers.adapters.rows import padded
 from trainers.calibration import in_batches
 from trainers.text.bridge import TextBridge
 from trainers.text.preparation import bridge_of
@@ -85,8 +85,5 @@ class BestOfSamples:
         """Unscaled CIDEr-D against the captions of the nearest inputs. A captioned input must skip itself."""
         nearest = (self._directions @ (feature - self._own_centre)).argsort(descending=True)[skipped:][:_NEIGHBOURS]
         references = [caption for row in nearest.tolist() for caption in self._captions[row]] or [[]]
-        return mean_cider(_padded(captions), _padded(references), self._frequencies)
-
-
-def _padded(captions: list[list[int]]) -> Tensor:
-    return pad_sequence([torch.tensor(own, dtype=torch.long) for own in captions], batch_first=True, padding_value=-1)
+        tokens = padded([captions + references])[0]
+        return mean_cider(tokens[: len(captions)], tokens[len(captions) :], self._frequencies)
