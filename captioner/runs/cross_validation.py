@@ -120,10 +120,7 @@ class CrossValidation:
             self._models[fold][step] = self._snapshot()
             return {}
 
-        self._go_back_to_start()
-        if self._earlier:  # A model that has seen this fold's captions would hand them on in its labels.
-            self._earlier.use_model_of(fold)
-            self.adapter.model.attach_description(self._description)  # Or it would be taken for a new model.
+        self._go_back_to_start(fold)
         (train, validation), args = split_off(self.rows, self.folds[fold]), self._arguments()
         args.report_to, args.logging_strategy = [], type(args.logging_strategy)("no")
         splits = {"train_dataset": self._extend(train), "eval_dataset": validation}
@@ -133,9 +130,13 @@ class CrossValidation:
         trainer.train()
         self._state = trainer.state
 
-    def _go_back_to_start(self) -> None:
+    def _go_back_to_start(self, fold: int | None = None) -> None:
         gc.collect()  # Or the last trainer would still join the gradients of several processes.
-        self._start.restore(self.adapter.model)
+        if self._earlier and fold is not None:
+            # A model that has seen this fold's captions would hand them on in its labels.
+            self._earlier.use_model_of(fold)
+        else:
+            self._start.restore(self.adapter.model)
         self.adapter.model.attach_description(self._description)
 
     def _arguments(self) -> CaptionTrainingArguments:
