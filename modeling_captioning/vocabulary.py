@@ -30,6 +30,11 @@ def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -
     return _wrapped(backend)
 
 
+def tokenizer_without_words() -> PreTrainedTokenizerFast:
+    """For a captioner that only computes features."""
+    return _wrapped(_word_level([*SPECIAL_TOKENS.values()], turkish=False))
+
+
 def with_new_words(tokenizer: PreTrainedTokenizerFast, words: Sequence[str], turkish: bool) -> PreTrainedTokenizerFast:
     """A word tokenizer in which the known words keep their ids."""
     known = tokenizer.get_vocab()
@@ -47,8 +52,7 @@ def _word_tokenizer(captions: Sequence[str], min_count: int | None) -> Tokenizer
     words, min_count = frequent_words(captions, min_count)
     if not words:
         raise ValueError(f"No word occurs {min_count} times or more in the training captions. Lower min_count.")
-    if len(captions) > 1:  # A lone caption stands in for data where only the backbone is wanted.
-        logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
+    logger.info("Vocabulary: %d words, with a minimum count of %d.", len(words), min_count)
     if turkish := is_turkish(captions):
         logger.info("The captions look Turkish or Azerbaijani, so the lower case of I is ı.")
     return _word_level([*SPECIAL_TOKENS.values(), *words], turkish)

@@ -13,7 +13,9 @@ from dataset_scripts.cache.features import cached_features, feature_store
 from dataset_scripts.cache.word_vectors import TextTower
 from dataset_scripts.stored_features.locators import is_locator
 from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
+from modeling_captioning.backbones import preprocessing_of
 from modeling_captioning.devices import best_device
+from modeling_captioning.vocabulary import tokenizer_without_words
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 
@@ -23,7 +25,7 @@ class ImageMatch:
         self.name = model
         # A captioner on this backbone reads pictures as training does, so the two share the feature cache.
         with torch.random.fork_rng([]):
-            self._processor = CaptioningProcessor.from_backbone(model, ["a photo"])
+            self._processor = CaptioningProcessor(tokenizer_without_words(), **preprocessing_of(model))
             self._reader = LstmCaptionerForConditionalGeneration.from_backbone(model, self._processor)
         self._reader.to(best_device())
         self._store = feature_store(self._reader, self._processor)
