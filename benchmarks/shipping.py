@@ -1,7 +1,7 @@
 """Commands side by side on the same photos, start-up included; and the server under load. Prints JSON.
 
     python benchmarks/shipping.py commands DATA --photos 80 --command NAME "COMMAND" [--command ...]
-    python benchmarks/shipping.py serve DATA --model MODEL --requests 10000
+    python benchmarks/shipping.py serve DATA --model MODEL --requests 80 --rounds 5
     python benchmarks/shipping.py limit DATA --model MODEL
 
 A command gets the files of the test split after its own words, and prints a name, a tab and a caption for each. It
@@ -11,6 +11,7 @@ starts from an empty cache. The limit is the time that the model's matrix produc
 import argparse
 import http.client
 import json
+import operator
 import os
 import shlex
 import subprocess
@@ -19,7 +20,9 @@ import tempfile
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -61,32 +64,32 @@ def commands(args: argparse.Namespace, rows: Any) -> None:
 
 
 def serve(args: argparse.Namespace, rows: Any) -> None:
+    """The command and the server take turns, since a shared machine's speed drifts by more than they differ."""
     files, model = rows["file"][:], ["--model", args.model]
-    (expected, seconds), (_, start_up) = (run([*CAPTIONER, "caption", *model], own) for own in (files, files[:1]))
-    contents = [Path(file).read_bytes() for file in files]
+    contents = [Path(file).read_bytes() for file in islice(cycle(files), args.requests)]
     with subprocess.Popen([*CAPTIONER, "serve", *model, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            address, memory = urlsplit(server.stdout.readline().strip()).netloc, []
-
-            def is_right(number: int) -> bool:
-                connection = http.client.HTTPConnection(address)
-                connection.request("POST", "/caption", contents[number % len(files)])
-                answer = json.load(connection.getresponse())
-                connection.close()
-                if (number + 1) % max(1, args.requests // 5) == 0:
-                    memory.append(psutil.Process(server.pid).memory_info().rss >> 20)
-                return answer.get("caption") == expected[number % len(files)]
-
-            start = time.perf_counter()
-            with ThreadPoolExecutor(CLIENTS) as pool:
-                right = sum(pool.map(is_right, range(args.requests)))
-            rate = args.requests / (time.perf_counter() - start)
+            ask = partial(served_caption, urlsplit(server.stdout.readline().strip()).netloc)
+            ask(contents[0])  # The command's first photo counts as its start-up too.
+            for _ in range(args.rounds):
+                (expected, seconds), (_, start_up) = (
+                    run([*CAPTIONER, "caption", *model], own) for own in (files, files[:1])
+                )
+                start = time.perf_counter()
+                with ThreadPoolExecutor(CLIENTS) as pool:
+                    right = sum(map(operator.eq, pool.map(ask, contents), cycle(expected)))
+                rates = {"rate": len(contents) / (time.perf_counter() - start)}
+                rates["caption_rate"] = (len(files) - 1) / (seconds - start_up)
+                memory = psutil.Process(server.pid).memory_info().rss >> 20
+                print(json.dumps({"requests": len(contents), "right": right, **rates, "mib": memory}), flush=True)
         finally:
             server.terminate()
-    own_rate = (len(files) - 1) / (seconds - start_up)
-    print(
-        json.dumps({"requests": args.requests, "right": right, "rate": rate, "caption_rate": own_rate, "mib": memory})
-    )
+
+
+def served_caption(address: str, content: bytes) -> str | None:
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("POST", "/caption", content)
+        return json.load(connection.getresponse()).get("caption")
 
 
 def limit(args: argparse.Namespace, rows: Any) -> None:
@@ -117,6 +120,7 @@ def main() -> None:
     parser.add_argument("--command", nargs=2, action="append", default=[])
     parser.add_argument("--model", default="bundled")
     parser.add_argument("--requests", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     rows = keep_inputs(load_captions(args.data)["test"], args.photos, 0)
     measures[args.what](args, rows)

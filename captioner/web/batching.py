@@ -1,9 +1,13 @@
 """Lets concurrent requests share a batch."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.1, 0.25  # Of the last batch's time, and in seconds.
 
 
 class _Entry(NamedTuple):
@@ -14,17 +18,19 @@ class _Entry(NamedTuple):
 
 
 class Batcher:
-    """No request waits for others to come. A batch is whatever has arrived, with the same options, while one ran."""
+    """An idle model starts on a request at once. A batch is what has arrived, with the same options, while one ran."""
 
     def __init__(self, work: Callable[..., list[Any]], size: int) -> None:
         self._work, self._size = work, size
         self._waiting: list[_Entry] = []
         self._thread = ThreadPoolExecutor(1)
         self._running: asyncio.Task | None = None
+        self._arrived = asyncio.Event()
 
     async def __call__(self, one: Any, options: dict[str, Any] | None = None, alone: bool = False) -> Any:
         entry = _Entry(one, options or {}, alone, asyncio.get_running_loop().create_future())
         self._waiting.append(entry)
+        self._arrived.set()
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._run_all())
         return await entry.result
@@ -36,7 +42,18 @@ class Batcher:
             batch = batch[: 1 if first.alone else self._size]
             taken = {entry.result for entry in batch}
             self._waiting = [entry for entry in self._waiting if entry.result not in taken]
+            began = time.monotonic()
             await self._run(batch)
+            await self._await_more(len(batch), min(_PAUSE_SHARE * (time.monotonic() - began), _LONGEST_PAUSE))
+
+    async def _await_more(self, count: int, seconds: float) -> None:
+        """Clients that were just answered send again. Without a pause, two groups of them would take turns."""
+        expected = min(len(self._waiting) + count, self._size)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while len(self._waiting) < expected:
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     async def _run(self, batch: list[_Entry]) -> None:
         try:

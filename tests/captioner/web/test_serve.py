@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from captioner.web.batching import Batcher
 from captioner.web.options import ServeOptions
 from tests.paths import ROOT
 
@@ -98,16 +100,31 @@ def test_off_loopback_a_token_is_made_unless_one_is_given(given, tiny_model_fold
 
 
 def test_an_input_that_fails_leaves_the_rest_of_its_batch_alone():
-    import asyncio
-
-    from captioner.web.batching import Batcher
-
     async def run():
         batcher = Batcher(lambda numbers: [6 // number for number in numbers], size=4)
         return await asyncio.gather(*map(batcher, [1, 0, 2, 3, 6]), return_exceptions=True)
 
     first, failed, *others = asyncio.run(run())
     assert [first, *others] == [6, 3, 2, 1] and isinstance(failed, ZeroDivisionError)
+
+
+def test_clients_that_keep_sending_come_to_share_one_batch(monkeypatch):
+    monkeypatch.setattr("captioner.web.batching._PAUSE_SHARE", 1e9)
+    monkeypatch.setattr("captioner.web.batching._LONGEST_PAUSE", 60)
+    sizes = []
+
+    async def run():
+        batcher = Batcher(lambda numbers: sizes.append(len(numbers)) or numbers, size=8)
+
+        async def client(requests, is_late):
+            while is_late and not sizes:
+                await asyncio.sleep(0)
+            return [await batcher(number) for number in range(requests)]
+
+        return await asyncio.gather(client(4, False), *(client(3, True) for _ in range(3)))
+
+    assert asyncio.run(run()) == [[0, 1, 2, 3]] + [[0, 1, 2]] * 3
+    assert sizes == [1, 4, 4, 4]
 
 
 def test_stalled_uploads_take_no_place_in_the_queue_but_their_bytes_are_bounded(serve, shapes, wait_for):
