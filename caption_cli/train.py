@@ -29,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
         model = shlex.quote(result["model"])
         lines = [f"The model is in {model}. Next:"]
         lines.append(f"  captioner caption --model {model} {data_flags(args, 'features') or 'PATH...'}")
-        if args.data:
+        if args.data and getattr(args, "teacher", None) and not any(result["validation"].values()):
+            lines.append(f"  captioner evaluate --model {model} --data CAPTIONED-PICTURES")
+        elif args.data:
             skipping = " --skip-unusable" if getattr(args, "skip_unusable", False) else ""
             lines.append(f"  captioner evaluate --model {model} {data_flags(args)}{skipping}")
         print("", *map(printable, lines), sep="\n", file=sys.stderr)

@@ -42,6 +42,8 @@ class RunDisplay:
         times = [f"{tqdm.format_interval(time.monotonic() - self._began)} so far"]
         if left := self._seconds_left():
             times.append(f"{in_words(left)} left")
+        elif tasks and (left := _seconds_to_end(self.bars[-1])):  # A teacher works before the run is planned.
+            times.append(f"{in_words(left)} left of that")
         return f"{': '.join([self.part, *tasks])} ({', '.join(times)})"
 
     def _seconds_left(self) -> float | None:
@@ -49,10 +51,14 @@ class RunDisplay:
             return self._steps_left * (time.monotonic() - self._first_step) / self._steps_timed
         if self._expected is None:
             return None
-        reading = [bar.format_dict for bar in self.bars[:1] if not self._first_step]
-        if reading and not reading[0]["n"]:
-            return None
-        return self._expected + sum((bar["total"] / bar["n"] - 1) * bar["elapsed"] for bar in reading)
+        if self._first_step or not self.bars:
+            return self._expected
+        reading = _seconds_to_end(self.bars[0])
+        return None if reading is None else self._expected + reading
+
+
+def _seconds_to_end(bar: tqdm) -> float | None:
+    return (bar.total / bar.n - 1) * bar.format_dict["elapsed"] if bar.n and bar.total else None
 
 
 _running: list[RunDisplay] = []

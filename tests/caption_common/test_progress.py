@@ -28,6 +28,13 @@ def test_the_time_left_goes_from_the_estimate_to_the_pace(monkeypatch):
     assert display.line() == "Starting (01:00 so far, about 3 minutes left)"
 
 
+def test_before_the_run_is_planned_a_long_task_gives_its_own_time():
+    with run_display(), progress_bar(total=100, desc="Captioning") as bar:
+        bar.start_t -= 120
+        bar.update(20)
+        assert current_display().line().endswith("about 8 minutes left of that)")
+
+
 @pytest.mark.parametrize(
     ("seconds", "words"), [(20, "under a minute"), (80, "about a minute"), (9000, "about 2 hours")]
 )

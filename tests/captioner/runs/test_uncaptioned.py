@@ -107,7 +107,7 @@ def test_a_teacher_alone_trains_a_model_on_bare_pictures(
     command = ("train", "--data", folder, *small(), "--teacher", tiny_model_folder, "--min-count", 1)
     result = captioner(*command, "--output-dir", tmp_path / "model")
     assert result.status == 0 and "nothing is validated" in result.err, result.err
-    assert "no captions for" not in result.err
+    assert "no captions for" not in result.err and "--data CAPTIONED-PICTURES" in result.err
     (stage,) = stages(tmp_path / "model")
     assert stage["data"]["model_labelled"] == stage["data"]["captions"] == 24 and not stage["validation"]
     labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
