@@ -7,25 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from dataset_scripts.cache.features import encoded, feature_store
+from dataset_scripts.cache.features import encoded, feature_store, has_lasting_features
 from dataset_scripts.cache.file_digests import content_digest
 from modeling_captioning.memory import FEATURES_ADVICE, BatchLimit
-from modeling_captioning.modeling_base import Captioner
 
 _MOST_BYTES = 2**30  # Of one backbone's features. A hundred thousand pictures must not fill the disk.
 
 
 class KeptFeatures:
     def __init__(self, predictor: Any) -> None:
-        model, self._predictor = predictor.model, predictor
-        is_frozen = isinstance(model, Captioner) and not (model.config.train_backbone or predictor.reads_features)
-        self._store = None
+        self._predictor, self._store = predictor, None
         self._limit = BatchLimit("Computing features", FEATURES_ADVICE)
-        if is_frozen and model.dtype == torch.float32:
+        if has_lasting_features(predictor.model):
             with suppress(OSError):
-                self._store = feature_store(model, predictor.processor)
+                self._store = feature_store(predictor.model, predictor.processor)
 
     def added_to(self, read: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         """What the pipeline read of each source, with its features. A cache that cannot be used only costs time."""

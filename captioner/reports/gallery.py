@@ -1,7 +1,6 @@
 """The best, the worst and the most changed captions of one model, with their pictures."""
 
 import base64
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from captioner.reports.findings import Findings
 from dataset_scripts.stored_features.locators import is_locator
+from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.record import portable_id
-from modeling_captioning.media import MediaError, read_frames
+from modeling_captioning.media import MediaError
 
 _SHOWN, _SIDE, _REFERENCES = 6, 320, 5
 
@@ -62,13 +62,9 @@ def _thumbnail(file: str) -> str | None:
     if is_locator(file):
         return ""
     try:
-        picture = read_frames(file, 1)[0].copy()
+        return data_url("image/jpeg", as_jpeg(small_frames(file, 1, _SIDE)[0]))
     except MediaError:
         return None
-    picture.thumbnail((_SIDE, _SIDE))
-    picture.info.clear()
-    picture.save(content := io.BytesIO(), "JPEG", quality=82)
-    return data_url("image/jpeg", content.getvalue())
 
 
 def data_url(kind: str, content: bytes) -> str:

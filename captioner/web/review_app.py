@@ -8,7 +8,6 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from PIL import Image
 from pydantic import BaseModel, ValidationError
 
 from captioner.web.local_server import as_json_text, new_app, read_body
@@ -18,7 +17,8 @@ from captioner.web.review_replacing import undoable
 from captioner.web.review_tools import add_tools
 from captioner.web.review_training import Training
 from dataset_scripts.tables.table import checked_caption
-from modeling_captioning.media import MediaError, read_frames
+from dataset_scripts.thumbnails import as_jpeg, small_frames
+from modeling_captioning.media import MediaError
 
 Filter = Literal["to_do", "doubtful", "answered", "skipped", "all"]
 _LISTED, _MOST_BYTES = 30, 2**20
@@ -186,15 +186,11 @@ def review_app(
 
 def _as_shown(file: str, longest: int) -> Response:
     """Drawn again, never sent as it is: browsers lack some formats, and a table may name a file that is no picture."""
-
-    def shrink(frame: Image.Image, side: int = longest) -> Image.Image:
-        frame.thumbnail((side, side))
-        return frame
-
-    frames, content = read_frames(file, _FRAMES, shrink, longest), io.BytesIO()
+    frames = small_frames(file, _FRAMES, longest)
     if len(frames) == 1:
-        frames[0].save(content, "JPEG", quality=90)
-        return Response(content.getvalue(), media_type="image/jpeg")
-    first, *others = (shrink(frame, _CLIP_SIDE) for frame in frames)
-    first.save(content, "WEBP", save_all=True, append_images=others, duration=_FRAME_MILLISECONDS, method=0)
+        return Response(as_jpeg(frames[0], quality=90), media_type="image/jpeg")
+    for frame in frames:
+        frame.thumbnail((_CLIP_SIDE, _CLIP_SIDE))
+    content, animation = io.BytesIO(), {"append_images": frames[1:], "duration": _FRAME_MILLISECONDS}
+    frames[0].save(content, "WEBP", save_all=True, method=0, **animation)
     return Response(content.getvalue(), media_type="image/webp")

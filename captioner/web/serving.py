@@ -1,6 +1,5 @@
 """`captioner serve`: an HTTP API that captions pictures and clips, and a page to drop files on."""
 
-import io
 import json
 import logging
 import secrets
@@ -14,7 +13,6 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from PIL import Image
 from pydantic import BaseModel
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException as AnyRefusal
@@ -26,8 +24,9 @@ from captioner.web import chat_api
 from captioner.web.caption_queue import CaptionQueue
 from captioner.web.local_server import address_of, is_loopback, listen, new_app, run_until_stopped
 from captioner.web.options import ServeOptions
+from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.versions import installed_version
-from modeling_captioning.media import MEDIA_SUFFIXES, read_frames
+from modeling_captioning.media import MEDIA_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -222,10 +221,4 @@ def _facts(text: Any) -> dict[str, Any] | None:
 
 
 def _small_frame(file: bytes) -> bytes:
-    def small(frame: Image.Image) -> Image.Image:
-        frame.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-        return frame
-
-    jpeg = io.BytesIO()
-    read_frames(file, 1, small, least_side=_PREVIEW_SIDE)[0].save(jpeg, "JPEG")
-    return jpeg.getvalue()
+    return as_jpeg(small_frames(file, 1, _PREVIEW_SIDE)[0])

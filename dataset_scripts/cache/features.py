@@ -40,6 +40,13 @@ class CachedFeatures:
         return torch.from_numpy(self.store.read([self.digests[row] for row in rows]))
 
 
+def has_lasting_features(model: Any) -> bool:
+    """Whether its features of a file are those that training keeps, and will stay so."""
+    if not isinstance(model, Captioner):
+        return False
+    return not (model.config.train_backbone or model.config.stored_features) and model.dtype == torch.float32
+
+
 def feature_store(model: Captioner, processor: CaptioningProcessor) -> FeatureStore:
     encoder, channels, side = model.encoder, model.config.encoded_size, model.encoder.grid_size
     layout = ((side * side, channels), np.float16) if side else ((channels,), np.float32)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from dataset_scripts.cache.feature_store import FeatureStore
-from dataset_scripts.cache.features import cached_features, feature_store
+from dataset_scripts.cache.features import cached_features, feature_store, has_lasting_features
 from dataset_scripts.selection import keep_inputs
 from modeling_captioning.decoding_options import describe_decoding, set_decoding
 from modeling_captioning.decoding_tags import count_tags
@@ -54,8 +54,8 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
         return CaptionerRows(dataset, self.model, self.processor)
 
     def embed(self, files: Sequence[str]) -> Tensor:
-        if self.model.config.train_backbone or self.model.dtype != torch.float32:
-            return super().embed(files)  # Training could not use these features.
+        if not has_lasting_features(self.model):
+            return super().embed(files)
         features = cached_features(files, self.model, self.processor, store=self._store)
         return self.vectors({"features": features[range(len(files))]})
 
