@@ -3,7 +3,7 @@
 import re
 
 # Text that already looks guarded is guarded once more, so that reading it back is exact.
-_FORMULA = r"(?='*[\s\"]*[=+\-@＝＋－＠])"
+_FORMULA = r"(?=['\s\"]*[=+\-@＝＋－＠])"
 # Depending on its locale, a spreadsheet also starts a cell after these, quoted or not.
 _CELL_BREAK = r"(?<=[;\t\r\n])"
 _GUARD = re.compile(rf"(?:\A|{_CELL_BREAK})'{_FORMULA}")

@@ -174,7 +174,7 @@ async function filesIn(entry) {
 
 // As `captioner caption` writes it: no spreadsheet runs a cell as a formula.
 function saveCsv() {
-  const formula = `(?='*[\\s"]*[=+\\-@＝＋－＠])`;
+  const formula = `(?=['\\s"]*[=+\\-@＝＋－＠])`;
   const guarded = (text, first) => text.replace(new RegExp(`^${formula}`), first).replace(new RegExp(`(?<=[;\\t\\r\\n])${formula}`, "g"), "'");
   const rows = results.filter((result) => result.caption !== undefined).map((result) => [guarded(result.name, "./"), guarded(result.caption, "'"), result.mark]);
   const lines = rows.map((cells) => cells.map((cell) => `"${cell.replaceAll('"', '""')}"`).join(",") + "\n");

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from captioner.predictions.files import write_predictions
@@ -11,6 +11,7 @@ from captioner.predictions.marking import marked
 from captioner.predictions.reading import read_predictions
 from captioner.predictions.tables import open_table
 from dataset_scripts.readers.annotations import read_annotations
+from dataset_scripts.tables.formulas import text_cell, unguarded
 
 TRUE = {"a.jpg": "a dog runs on grass", "b.jpg": "two cats sleep in bed"}
 GENERATED = {"a.jpg": "a dog sits on sand", "b.jpg": "two cats play in snow"}  # Three of five words: ROUGE-L 60.
@@ -92,6 +93,12 @@ def test_a_table_of_captions_is_read_back_as_predictions_and_as_data(tmp_path_fa
         table.write(marked({"file": file, **record}, model="0" * 12))
     assert read_predictions(path) == [(file, texts[0]) for file, texts in written.items()]
     assert {item.id: item.model_captions for item in read_annotations(path).splits["train"]} == written
+
+
+@given(st.text("'\"\t; =a", max_size=8))
+@example("a;\t=b")
+def test_the_guard_against_formulas_comes_off_exactly(text):
+    assert unguarded(text_cell(text)) == text
 
 
 @given(st.dictionaries(st.sampled_from(["42", "007", "a.jpg", "=1.jpg"]), CAPTIONS, min_size=1), st.booleans())
