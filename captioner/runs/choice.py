@@ -55,7 +55,7 @@ def choose_start(given: UserSettings, data: DatasetDict, tells_time: bool = True
         return _going_on_from(BUNDLED, values, data)
     if values.get("teacher"):
         logger.info("Starting from the bundled model, since a student should be fast. --model vlm starts from SmolVLM.")
-        return _going_on_from(BUNDLED, values, data)
+        return merged(_going_on_from(BUNDLED, values, data), _student(values, data))
     if _is_foreign(data) and sum(map(len, all_captions(data["train"]))) > _ENOUGH_FOR_A_LANGUAGE:
         logger.info(
             "Starting from nothing, on SigLIP, since these captions are not English, and are enough to teach their "
@@ -127,6 +127,12 @@ def _going_on_from(init: str, values: Layer, data: DatasetDict) -> Layer:
     if init == BUNDLED and _is_foreign(data):
         layers.append(_start_file("bundled-language"))
     return merged(*layers, {"init": init, "model": architecture, "backbone": config.get("backbone_name")})
+
+
+def _student(values: Layer, data: DatasetDict) -> Layer:
+    if "train" in data and any(data["train"]["captions"][:]):
+        return {}
+    return _start_file("student") | ({"decoding": {}} if values["decoding"] else {})
 
 
 def _gains_from_rl(values: Layer, data: DatasetDict) -> bool:

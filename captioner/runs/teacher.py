@@ -13,12 +13,16 @@ from captioner.predictions.pipelines import ModelOptions, load_pipeline
 from dataset_scripts.cache.features import weights_digest
 from dataset_scripts.cache.memory import Memory
 from dataset_scripts.checking import input_digests
+from modeling_captioning.decoding_cider import NgramFrequencies, mean_cider
+from modeling_captioning.words import split_words
+from trainers.adapters.rows import padded
 
 logger = logging.getLogger(__name__)
 
 _TEACHER_BATCH = 8
-# SmolVLM's samples cost less than its look at the picture, and teach more than its best caption.
-_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 0, "num_return_sequences": 6}
+# A student learns more from the samples that agree best with the rest than from SmolVLM's best caption, or from all.
+_SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0, "num_return_sequences": 24}
+_SAMPLES_KEPT = 12
 
 
 def teacher_captions(files: list[str], teacher: str, teacher_options: dict[str, Any] | None) -> list[list[str]]:
@@ -40,4 +44,24 @@ def teacher_captions(files: list[str], teacher: str, teacher_options: dict[str, 
         found[file] = captions = json.dumps([text for one in candidates if (text := one["generated_text"].strip())])
         with Memory("teacher-captions") as memory:
             memory.remember(keys[file], stamp, captions)
-    return [json.loads(found[file] or "[]") for file in files]
+    written = [json.loads(found[file] or "[]") for file in files]
+    return most_agreeing(written, _SAMPLES_KEPT) if decoding is _SAMPLING else written
+
+
+def most_agreeing(samples: list[list[str]], count: int) -> list[list[str]]:
+    """The `count` of each input's samples that have the highest CIDEr-D against them all, best first."""
+    words = [list(map(split_words, own)) for own in samples]
+    # Sorted, so that rounding breaks ties alike in any order of the inputs.
+    vocabulary = sorted({word for own in words for sample in own for word in sample})
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    tokens = [[[numbers[word] for word in sample] for sample in own] for own in words]
+    if not numbers:
+        return [own[:count] for own in samples]
+    frequencies = NgramFrequencies.count(tokens)
+
+    def ranking(own: list[list[int]]) -> list[int]:
+        rows = padded([own])[0]
+        return mean_cider(rows, rows, frequencies).argsort(descending=True, stable=True).tolist()
+
+    pairs = zip(samples, tokens, strict=True)
+    return [[texts[place] for place in ranking(own)[:count]] if any(own) else texts[:count] for texts, own in pairs]

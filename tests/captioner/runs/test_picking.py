@@ -72,6 +72,14 @@ def test_a_student_is_small_whatever_its_captions(data_of):
     assert resolved(data_of(VARIED), teacher="slow", model="vlm").model == "vlm"
 
 
+def test_a_student_of_bare_pictures_searches_more_widely_unless_told_how(data_of):
+    captioned = data_of(VARIED)
+    bare = type(captioned)(uncaptioned=captioned["train"])
+    assert resolved(bare, teacher="slow").decoding["num_beams"] == 24
+    assert resolved(bare, teacher="slow", decoding={"num_beams": 1}).decoding == {"num_beams": 1}
+    assert not resolved(captioned, teacher="slow").decoding
+
+
 def test_each_start_has_settings_for_its_kind_of_captions(data_of):
     assert resolved(data_of(CATALOGUE)).xe["learning_rate"] > resolved(data_of(VARIED)).xe["learning_rate"]
     assert resolved(data_of(FOREIGN)).architecture["dropout"] > 0.5

@@ -7,7 +7,7 @@ import torch
 
 import captioner as api
 from caption_metrics import score
-from captioner.runs.teacher import teacher_captions
+from captioner.runs.teacher import most_agreeing, teacher_captions
 from dataset_scripts.model_captions import model_captions
 from dataset_scripts.readers.caption_log import log_line
 from trainers import RLOOTrainer, RLOOTrainingArguments
@@ -92,11 +92,28 @@ def test_smolvlm_teaches_by_samples_unless_its_decoding_is_set(make_vlm, shapes,
     files = shapes["test"]["file"][:2]
     sampled = teacher_captions(files, str(tmp_path), None)
     assert (
-        all(len(set(own)) > 1 for own in sampled)
+        all(1 < len(set(own)) <= 12 for own in sampled)
         and teacher_captions(files[::-1], str(tmp_path), None) == sampled[::-1]
     )
     best = [[record["caption"].strip()] for record in api.caption(files, model=tmp_path)]
     assert teacher_captions(files, str(tmp_path), {"num_beams": 1}) == best
+
+
+def test_the_samples_kept_are_those_that_the_scorer_finds_most_like_the_rest():
+    samples = [
+        ["a cat sleeps on a sofa", "a brown dog runs on grass", "a brown dog runs", "a dog runs on the grass"],
+        ["two men ski", "a man ties a boat", "two men ski down a hill", "two men walk down a hill in the snow"],
+        ["a child on a swing", "a girl in pink on a swing", "a girl on a swing", "a red car"],
+    ]
+    by_place = [
+        score(list(own), samples, "cider_d", per_item=True)["per_item"]["cider_d"] for own in zip(*samples, strict=True)
+    ]
+    expected = [
+        [text for _, text in sorted(zip(scores, own, strict=True), reverse=True)[:2]]
+        for scores, own in zip(zip(*by_place, strict=True), samples, strict=True)
+    ]
+    assert most_agreeing(samples, 2) == expected
+    assert most_agreeing([[], ["..."], ["a dog", "?"]], 1) == [[], ["..."], ["a dog"]]
 
 
 def test_a_teacher_alone_trains_a_model_on_bare_pictures(
