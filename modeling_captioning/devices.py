@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -39,6 +40,17 @@ def read_ahead(read: Callable[[Any], Any], sources: Iterable[Any], device: Any, 
         while waiting:
             waiting.extend(islice(started, 1))
             yield waiting.popleft()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 convolutions in a way that depends on the batch's size, by enough to change a caption."""
+    cudnn: Any = torch.backends.cudnn
+    usual, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision = usual
 
 
 def wants_hub_kernels() -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from contextlib import nullcontext
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from .backbones import clip_length
+from .devices import without_tf32
 from .frozen_backbone import frozen_copy, weights_stamp
 from .motion import FLOW_SIZE, close_ups, describe_flow
 from .onednn import suits
@@ -93,7 +95,8 @@ class VisionEncoder(nn.Module):
         else:
             pixels = clips.flatten(0, 1).contiguous(memory_format=torch.channels_last)
         stages = {"output_hidden_states": True} if self.pool_stages else {}
-        return self._fastest_backbone(pixels)(pixels, **self._options, **stages)
+        with nullcontext() if pixels.is_cpu or self.training else without_tf32():
+            return self._fastest_backbone(pixels)(pixels, **self._options, **stages)
 
     def rounds_products(self) -> bool:
         """Whether the backbone multiplies in fewer bits than its weights have. `is_exact` forbids that."""

@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 # No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two workers share the cores, and the models are tiny.
+# Tests compare bits and mix in tensors of their own, so only those that ask for the GPUs see them.
+os.environ.setdefault("CAPTIONING_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 NEW_WORDS = "ring disc box crimson above ein roter kreis"
 RECIPE = """
 architecture: {embedding_size: 12, hidden_size: 16%s}

@@ -1,36 +1,46 @@
-"""The accelerator paths, on a device that computes on the CPU but raises where CUDA, or MPS, would."""
+"""The accelerator paths: on a GPU, and on a device that computes on the CPU but raises where CUDA, or MPS, would."""
 
 import json
+import os
+import shutil
 import sys
 
 import pytest
+import torch
 from torch.utils import backend_registration
 
 from modeling_captioning import pipeline
 from tests.paths import PROGRAMS
 from trainers import StockCaptioner
 
+GPUS = os.environ["CAPTIONING_TEST_GPUS"]
+on_a_gpu = pytest.mark.skipif(not (GPUS and torch.version.cuda and shutil.which("nvidia-smi")), reason="needs a GPU")
+simulated = pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="needs a torch that takes a device written in Python",
+)
+
 
 @pytest.fixture
 def on_device(python, tmp_path):
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        pytest.skip("needs a torch that takes a device written in Python")
-
-    def run(commands, **environment):
+    def run(commands, like=None):
         words = json.dumps([list(map(str, command)) for command in commands])
-        script, cache = PROGRAMS / "on_simulated_device.py", str(tmp_path / "cache")
-        ran = python(script, words, CAPTIONER_CACHE=cache, **environment)
+        environment = {"SIM_LIKE": like} if like else {"CUDA_VISIBLE_DEVICES": GPUS}
+        ran = python(PROGRAMS / "on_device.py", words, CAPTIONER_CACHE=str(tmp_path / "cache"), **environment)
         assert ran.returncode == 0, ran.stderr
         results = json.loads(ran.stdout)
         for command, result in zip(commands, results, strict=True):
             assert result["status"] == 0, (command, result["err"])
-            assert "Using sim" in result["err"] and result["products"], command
+            assert f"Using {'sim' if like else 'cuda'}" in result["err"] and result["work"], command
         return results
 
     return run
 
 
-@pytest.mark.parametrize("like", ["cuda", "mps"])
+@pytest.mark.parametrize(
+    "like",
+    [pytest.param("cuda", marks=simulated), pytest.param("mps", marks=simulated), pytest.param(None, marks=on_a_gpu)],
+)
 def test_every_architecture_trains_with_every_objective(
     on_device, captioner, small, stock_folder, tiny_model_folder, shapes_folder, shapes, tmp_path, like
 ):
@@ -39,7 +49,7 @@ def test_every_architecture_trains_with_every_objective(
     starts["vlm"] = ["--model", "vlm", "--backbone", stock_folder("smolvlm"), "--batch-size", 2]
     starts["stock"] = ["--init", stock_folder("chat"), "--lora-rank", 2, "--xe-epochs", 1, "--batch-size", 2]
     ways = [["--objective", "gpc", "--bf16"], ["--objective", "scst", "--kl-weight", 0.1]]
-    ways = ways if like == "cuda" else [["--baseline", "leave-one-out", "--dataloader-num-workers", 0]]
+    ways = ways if like != "mps" else [["--baseline", "leave-one-out", "--dataloader-num-workers", 0]]
     brief = ["--data", shapes_folder, "--max-steps", 1, "--train-inputs", 4, "--validation-inputs", 2]
     brief += ["--max-caption-length", 4, "--eval-on-start", False]
     trainings = [
@@ -55,10 +65,32 @@ def test_every_architecture_trains_with_every_objective(
         ["evaluate", "--model", tmp_path / "transformer-0", "--data", shapes_folder, "--metrics", "cider_d"],
         ["caption", "--model", tiny_model_folder, "--consensus-samples", 4, *files],
     ]
-    results = on_device(trainings + uses, SIM_LIKE=like)
+    results = on_device(trainings + uses, like)
     assert results[-1]["out"] == captioner(*uses[-1]).out
-    if sys.platform == "linux" and like == "cuda":  # Workers decode pixels, and only pixels.
+    if sys.platform == "linux" and like != "mps":  # Workers decode pixels, and only pixels.
         assert results[0]["workers"] == 0 and results[len(trainings) - 1]["workers"] > 0
+
+
+@on_a_gpu
+def test_a_gpu_writes_what_a_cpu_does_in_batches_of_any_size(on_device, captioner, tiny_model_folder, shapes, tmp_path):
+    command = ["caption", "--model", tiny_model_folder, "--confidence", *shapes["train"]["file"][:]]
+
+    def read(output):
+        rows = [line.split("\t") for line in output.splitlines()]
+        return [row[:2] for row in rows], [float(row[2]) for row in rows]
+
+    captions, confidences = read(captioner(*command).out)
+    for size in (1, 48):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        (result,) = on_device([[*command, "--batch-size", size]])
+        assert read(result["out"]) == (captions, pytest.approx(confidences, abs=2e-3))
+
+
+def test_a_backbone_on_an_accelerator_reads_without_tf32_and_leaves_the_setting_as_it_was(make_model):
+    encoder, seen = make_model("lstm", ["a dog"]).eval().encoder.to("meta"), []
+    encoder.backbone.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
+    encoder(torch.zeros(1, 3, 24, 24, device="meta"))
+    assert seen == ["ieee"] and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("asked", [False, True])
