@@ -14,20 +14,21 @@ _SPLITS = {"train": 40, "validation": 12}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output-dir", type=Path, metavar="FOLDER", help=f"for the model and its pictures (default: {_USUAL_FOLDER})"
-    )
+    places = f"becomes the model folder, with its pictures and report beside it (default: {_USUAL_FOLDER})"
+    parser.add_argument("--output-dir", type=Path, metavar="FOLDER", help=places)
     parser.add_argument("--offline", action="store_true", help="train the papers' models on shapes, with no download")
 
 
 def run(args: argparse.Namespace) -> int:
     from caption_cli.demo_offline import demonstrate_papers
+    from captioner.runs.folder import beside
 
     output = args.output_dir or _USUAL_FOLDER.with_name(_USUAL_FOLDER.name + "-offline" * args.offline)
+    shown = beside(output, "pictures")
     with quiet_transformers():
-        page = demonstrate_papers(output) if args.offline else _demonstrate(output)
+        page = demonstrate_papers(output, shown) if args.offline else _demonstrate(output, shown)
     if page:
-        model, pictures = (printable(shlex.quote(str(path))) for path in (output, output / "pictures"))
+        model, pictures = (printable(shlex.quote(str(path))) for path in (output, shown))
         print(f"\nOpen this page to see the pictures beside their captions:\n  {page.resolve().as_uri()}")
         print(f"Try the model:\n  captioner caption --model {model} {pictures}")
         print(
@@ -37,12 +38,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _demonstrate(output: Path) -> Path | None:
-    import shutil
+def _demonstrate(output: Path, shown: Path) -> Path | None:
     import tempfile
 
     import captioner
     from caption_cli.demo_catalogue import write_catalogue
+    from caption_cli.demo_data import copy_pictures
 
     logger.info(
         "Drawing %d products, captioned in a shop's house style, and %d more to check the model on. Half of those have "
@@ -53,6 +54,6 @@ def _demonstrate(output: Path) -> Path | None:
         write_catalogue(data := Path(scratch, "drawn-products"), _SPLITS)
         if captioner.train(data, output) is None:
             return None
-        shutil.copytree(data / "validation", output / "pictures", dirs_exist_ok=True)
+        copy_pictures((data / "validation").iterdir(), shown)
         logger.info("Writing the page.")
         return captioner.report(output, data)

@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -25,6 +27,14 @@ def draw_data_set(folder: Path, sizes: dict[str, int], seed: int = 0) -> None:
             picture.save(folder / name)
             rows.append({"file_name": name, "captions": captions, "split": split})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def copy_pictures(files: Iterable[Path], folder: Path) -> None:
+    """Replaces nothing, since the user has not named this folder."""
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        if not (folder / file.name).exists():
+            shutil.copy(file, folder)
 
 
 def _scene(rng: random.Random) -> tuple[Image.Image, list[str]]:

@@ -1,13 +1,12 @@
 """`captioner demo --offline`: both papers' models on drawn shapes, with no download."""
 
 import logging
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import captioner
-from caption_cli.demo_data import SIZE, draw_data_set
+from caption_cli.demo_data import SIZE, copy_pictures, draw_data_set
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ _MLAIC_SETTINGS: dict[str, Any] = {
 }
 
 
-def demonstrate_papers(output: Path) -> Path | None:
+def demonstrate_papers(output: Path, shown: Path) -> Path | None:
     """The LSTM captioner goes into `output`, and MLAIC into its subfolder. Returns the former's report."""
     with tempfile.TemporaryDirectory() as scratch:
         data, backbone = Path(scratch, "synthetic-shapes"), Path(scratch, "small-untrained-cnn")
@@ -56,9 +55,7 @@ def demonstrate_papers(output: Path) -> Path | None:
         test = captioner.load_captions(data)["test"]
         for name, model in {"The LSTM captioner": output, "MLAIC": output / "mlaic"}.items():
             _show(name, model, test)
-        (output / "pictures").mkdir(exist_ok=True)
-        for file in test["file"][:_SHOWN]:
-            shutil.copy(file, output / "pictures")
+        copy_pictures(map(Path, test["file"][:_SHOWN]), shown)
         return captioner.report(output, data, noise_batches=0)
 
 

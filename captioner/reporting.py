@@ -16,7 +16,7 @@ _single = partial(option, group="for a single run, whose models caption a split 
 
 @dataclass
 class ReportOptions:
-    output_dir: Path | None = option(None, "default: `report` in that folder", "FOLDER")
+    output_dir: Path | None = option(None, "default: `MODEL-report` beside a model, and `report` in a study", "FOLDER")
     meteor: bool = option(False, "add METEOR, which needs Java and the meteor extra")
     split: str | None = _single(None, "default: test, or else validation", "NAME")
     max_inputs: int | None = _single(None, "score N inputs of that split", "N", least=1)
@@ -30,6 +30,7 @@ def report(source: str | Path, data: Any = None, **keywords: Any) -> Path:
     from captioner.reports.findings import USUAL_METRICS, study_findings
     from captioner.reports.page import require_replaceable, write_report
     from captioner.reports.run_findings import run_findings
+    from captioner.runs.folder import beside, model_around
     from modeling_captioning.model_folder import RECORD_NAME
 
     read_options, own = take_all(keywords, ReadOptions, ReportOptions)
@@ -38,7 +39,9 @@ def report(source: str | Path, data: Any = None, **keywords: Any) -> Path:
         raise ValueError(f"{source} holds neither a study nor a finished run. Give the --output-dir of one.")
     if (study.exists and data is not None) or (data is None and (args.split or args.max_inputs or args.whole_split)):
         raise ValueError("--data is for a single run, and flags that choose inputs need it. A study has its captions.")
-    output = args.output_dir or study.path / "report"
+    output = args.output_dir or (study.path / "report" if study.exists else beside(study.path, "report"))
+    if model := model_around(output):
+        raise ValueError(f"A report shows your pictures, so it stays out of the model {model}. Change --output-dir.")
     require_replaceable(output)
     metrics = (*USUAL_METRICS, "meteor") if args.meteor else USUAL_METRICS
     if study.exists:

@@ -18,6 +18,18 @@ _GO_ON = "To train on from its model, name it with --init, and choose a new --ou
 _RESUME = "Give that run's settings and data to resume it, or choose another --output-dir"
 
 
+def model_around(path: Path) -> Path | None:
+    """The outermost model folder that `path` is, or lies in."""
+    path = path.resolve()
+    return next((folder for folder in [*reversed(path.parents), path] if (folder / RECORD_NAME).is_file()), None)
+
+
+def beside(model: Path, what: str) -> Path:
+    """The folder for what shows pictures or names files, such as `my-model-report`. People share a model folder."""
+    top = model_around(model) or model.resolve()
+    return top.with_name("-".join([*model.resolve().relative_to(top.parent).parts, what]))
+
+
 class RunFolder:
     """While a run lasts, `checkpoints/` holds its lock, its run.json and its checkpoints."""
 

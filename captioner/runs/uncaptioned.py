@@ -1,6 +1,7 @@
 """Finds the inputs that have no caption, and has a teacher label them if there is one."""
 
 import logging
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from datasets import Dataset, DatasetDict
 from transformers import TrainingArguments
 
 from caption_common.atomic import write_file
+from captioner.runs.folder import beside
 from captioner.runs.settings import Layer
 from captioner.runs.teacher import teacher_captions
 from captioner.runs.validation_inputs import FEWEST_TO_VALIDATE
@@ -23,7 +25,6 @@ from dataset_scripts.selection import keep_inputs, with_column
 
 logger = logging.getLogger(__name__)
 
-LABELS_NAME = "model_labelled.jsonl"
 _MOST_SELF_LABELLED = 1000
 _LEAST_SHARE = 0.25  # Of the captioned inputs. Fewer would hardly change the model.
 
@@ -92,9 +93,16 @@ def _usable_and_unseen(inputs: Dataset, data: DatasetDict, spoken_for: set[str])
     return without_copies_of(usable, fingerprints_of(sorted(scorable - unusable)))
 
 
-def save_labels(folder: Path, labelled: Dataset, labeller: str) -> None:
+def save_labels(model: Path, labelled: Dataset, labeller: str) -> None:
     """As a caption log, which marks them as a model's wherever it is read."""
     rows = zip(labelled["id"][:], labelled["file"][:], model_captions(labelled), strict=True)
-    log = folder / LABELS_NAME
+    log = beside(model, "labels") / "model_labelled.jsonl"
     lines = [log_line(log, file, id=name, model_captions=row, labelled_by=labeller) for name, file, row in rows]
-    write_file(log, "".join(lines))
+    content, numbers = "".join(lines).encode(), count(2)
+    while log.exists() and log.read_bytes() != content:  # Somebody may have corrected that one.
+        log = log.with_name(f"model_labelled-{next(numbers)}.jsonl")
+    try:
+        write_file(log, content)
+        logger.info("The model-labelled captions are in %s.", log)
+    except OSError as error:  # In a container, only the model folder may be writable. That must not cost the model.
+        logger.warning("The model-labelled captions are not listed, since %s is not writable: %s", log.parent, error)

@@ -12,7 +12,7 @@ def test_offline_it_runs_both_papers_models(captioner, tmp_path, monkeypatch):
     assert len(scores) == 2 and "GPC" in (tmp_path / "demo/README.md").read_text()
     assert "MLAIC" in (tmp_path / "demo/mlaic/README.md").read_text()
     assert "synthetic" in result.out and "captioner train --data" in result.out
-    assert len(captioner("caption", "--model", tmp_path / "demo", tmp_path / "demo/pictures").out.splitlines()) == 3
+    assert len(captioner("caption", "--model", tmp_path / "demo", tmp_path / "demo-pictures").out.splitlines()) == 3
 
 
 def test_it_runs_the_bare_command_and_ends_with_before_after_and_a_page(captioner, smolvlm, tmp_path, monkeypatch):
@@ -20,6 +20,6 @@ def test_it_runs_the_bare_command_and_ends_with_before_after_and_a_page(captione
     result = captioner("demo", "--output-dir", tmp_path / "demo")
     assert result.status == 0 and "Starting from SmolVLM" in result.err, result.err
     assert result.err.count("before: ") == result.err.count("after:  ") == 3
-    page = tmp_path / "demo/report/report.html"
+    page = tmp_path / "demo-report/report.html"
     assert page.as_uri() in result.out and page.read_text().index("Worst") < page.read_text().index("<h2>Scores")
     assert "<b>Before" in page.read_text() and "Variance" not in page.read_text()

@@ -111,17 +111,19 @@ def test_the_answer_is_what_the_scores_say():
 def test_a_single_run_with_and_without_its_data(captioner, shapes_folder, small, tmp_path):
     data, run = shutil.copytree(shapes_folder, tmp_path / "data"), tmp_path / "run"
     captioner("train", "--data", data, "--output-dir", run, *small(), "--baseline", "leave-one-out")
-    assert captioner("report", run).out == f"{run / 'report/report.html'}\n"
-    assert [row["Stage"] for row in rows_of(run / "report/stages.csv")] == ["XE", "Leave-one-out"]
-    page = (run / "report/report.html").read_text()
+    assert captioner("report", run).out == f"{tmp_path / 'run-report/report.html'}\n"
+    assert [row["Stage"] for row in rows_of(tmp_path / "run-report/stages.csv")] == ["XE", "Leave-one-out"]
+    page = (tmp_path / "run-report/report.html").read_text()
     assert "This run learnt from 48 inputs" in page and "Every cell" not in page
-    assert [file.name for file in (run / "report").glob("*.png")] == ["curves.png"]
+    assert [file.name for file in (tmp_path / "run-report").glob("*.png")] == ["curves.png"]
 
     result = captioner("report", run, "--data", data, "--noise-batches", 1)
     assert result.status == 0, result.err
     evaluated = captioner("evaluate", "--model", run, "--data", data, "--json", "--metrics", "cider_d").out
-    assert float(rows_of(run / "report/scores.csv")[1]["CIDEr-D"]) == pytest.approx(json.loads(evaluated)["cider_d"])
-    assert len(list((run / "report").glob("*.png"))) == 4
+    assert float(rows_of(tmp_path / "run-report/scores.csv")[1]["CIDEr-D"]) == pytest.approx(
+        json.loads(evaluated)["cider_d"]
+    )
+    assert len(list((tmp_path / "run-report").glob("*.png"))) == 4
 
 
 def test_a_study_that_has_moved_without_its_pictures_still_reports(captioner, finished_study, tmp_path):

@@ -55,7 +55,7 @@ def test_no_fold_is_taught_by_a_model_that_has_seen_it(bundle, photos, tmp_path,
     assert second["validation"]["before"]["cider_d"] == pytest.approx(first["validation"]["metrics"]["cider_d"])
     assert "with model-labelled captions" in result["verdict"]
     assert f"{labelled} of the captions are model-labelled" in (tmp_path / "model" / "README.md").read_text()
-    labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
+    labels = api.load_captions(tmp_path / "model-labels" / "model_labelled.jsonl")["train"]
     assert set(labels["id"]) < set(names[24:]) and not any(labels["captions"]) and all(model_captions(labels))
     assert "confidence" in api.caption(folder / names[0], model=tmp_path / "model", confidence=True)[0]
 
@@ -127,7 +127,7 @@ def test_a_teacher_alone_trains_a_model_on_bare_pictures(
     assert "no captions for" not in result.err and "--data CAPTIONED-PICTURES" in result.err
     (stage,) = stages(tmp_path / "model")
     assert stage["data"]["model_labelled"] == stage["data"]["captions"] == 24 and not stage["validation"]
-    labels = api.load_captions(tmp_path / "model" / "model_labelled.jsonl")["train"]
+    labels = api.load_captions(tmp_path / "model-labels" / "model_labelled.jsonl")["train"]
     assert model_captions(labels) == [[own["caption"]] for own in api.caption(labels, model=tiny_model_folder)]
     assert (
         "no captions to score"
@@ -136,7 +136,7 @@ def test_a_teacher_alone_trains_a_model_on_bare_pictures(
             "--model",
             tmp_path / "model",
             "--data",
-            tmp_path / "model" / "model_labelled.jsonl",
+            tmp_path / "model-labels" / "model_labelled.jsonl",
             "--split",
             "train",
         ).err
@@ -208,7 +208,7 @@ def test_class_folders_caption_their_bare_pictures(bundle, many_shapes, tmp_path
         captions |= {f"{kind}/{number}.png": f"a {kind} above"} if number < 12 else {}
     (tmp_path / "photos/captions.json").write_text(json.dumps(captions))
     api.train(tmp_path / "photos", tmp_path / "model", class_folders=True, max_steps=2, folds=2)
-    labelled = api.load_captions(tmp_path / "model/model_labelled.jsonl")["train"]
+    labelled = api.load_captions(tmp_path / "model-labels/model_labelled.jsonl")["train"]
     assert len(labelled) == 12 and "borrowing" in stages(tmp_path / "model")[1]["data"]["labelled_by"]
     for row in labelled:
         assert set(row["model_captions"]) == {f"a {Path(row['file']).parent.name.replace('_', ' ')} above"}

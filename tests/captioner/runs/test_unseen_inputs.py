@@ -165,7 +165,7 @@ def test_pictures_of_a_table_beside_the_data_are_never_self_labelled(bundle, man
         with (tmp_path / name).open("w", newline="") as table:
             csv.writer(table).writerows([("image", "caption"), *part])
     api.train(tmp_path / "train.csv", model := tmp_path / "model", media=images, max_steps=4)
-    labelled = set(api.load_captions(model / "model_labelled.jsonl")["train"]["id"])
+    labelled = set(api.load_captions(model.with_name(f"{model.name}-labels") / "model_labelled.jsonl")["train"]["id"])
     assert labelled and labelled <= {name for name, _ in rows[32:]}
     assert api.evaluate(tmp_path / "test.csv", media=images, model=model, metrics="cider_d")["count"] == 16
 
@@ -193,7 +193,7 @@ def test_a_report_passes_over_pictures_that_only_a_model_captioned(small, captio
     sources = ["--data", data, "--data", log]
     assert captioner("train", *sources, *small(), "--output-dir", tmp_path / "model").status == 0
     result = captioner("report", tmp_path / "model", *sources, "--noise-batches", 1)
-    assert result.status == 0 and (tmp_path / "model/report/rewards.png").is_file(), result.err
+    assert result.status == 0 and (tmp_path / "model-report/rewards.png").is_file(), result.err
 
 
 def test_a_models_own_captions_are_never_scored_against(trained, folder_of, tmp_path):
