@@ -3,8 +3,7 @@
 import math
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,7 +13,7 @@ _TILE, _LABEL, _GAP, _COLUMNS, _OBJECTS_SHOWN = 200, 46, 10, 6, 5
 _FONTS = ("NotoSansCJK-Regular.ttc", "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 
-def draw_explanation(pipe: Any, frames: Any, target: Path, **options: Any) -> None:
+def draw_explanation(pipe: Any, frames: Any, target: IO[bytes], **options: Any) -> None:
     result = pipe(frames, **dict.fromkeys(pipe.predictor.details, True), **options)[0]
     picture = Image.fromarray(frames.pixels[len(frames.pixels) // 2])
     picture = picture.resize([max(1, round(side * _TILE / max(picture.size))) for side in picture.size])

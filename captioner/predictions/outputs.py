@@ -1,18 +1,19 @@
 """Everywhere that a caption is written: a table, a file beside its input, an explanation in a folder."""
 
 import hashlib
+import io
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from caption_common.atomic import new_file
 from captioner.predictions.inputs import identity
 from captioner.predictions.marking import marked, texts_of
 from captioner.predictions.tables import open_table
+from captioner.predictions.user_files import UserFile, is_free
 from captioner.predictions.xmp_sidecars import XmpSidecars
 from dataset_scripts.readers.marks import Mark
 from dataset_scripts.readers.sidecar_marks import add_mark, marks_of
@@ -29,6 +30,7 @@ class Outputs:
 
     def __init__(self, args: Any, inputs: list[str]) -> None:
         policy = {"resume": args.resume, "overwrite": args.overwrite}
+        self._overwrite = args.overwrite
         self._table = args.output and open_table(args.output, args.num_captions, args.confidence, **policy)
         self._sidecar_of = partial(sidecar_path, extension=args.caption_extension)
         self._sidecars = args.sidecar and FilePerInput(self._sidecar_of, inputs, **policy)
@@ -56,21 +58,26 @@ class Outputs:
         kept = [output for output in (self._table, self._sidecars, self._xmp, self._explanations) if output]
         return bool(kept) and all(output.has(file) for output in kept)
 
-    def write(self, record: dict[str, Any], model: str, draw: Callable[[Path], object]) -> None:
+    def write(self, record: dict[str, Any], model: str, draw: Callable[[IO[bytes]], object]) -> None:
         file = record["file"]
         if self._table and not self._table.has(file):
             self._table.write(marked(record, model))
         if self._sidecars and not self._sidecars.has(file):
-            self._sidecars.write(file, partial(_write_sidecar, self._sidecar_of(file), file, texts_of(record), model))
+            path, texts = self._sidecar_of(file), texts_of(record)
+            if not write_sidecar(path, file, texts, Mark.of(model, texts), self._overwrite):
+                raise ValueError(f"{path} appeared during the run and was kept; --overwrite replaces it")
         if self._xmp and not self._xmp.has(file):
             self._xmp.write(file, record["caption"], model)
         if self._explanations and not self._explanations.has(file):
-            self._explanations.write(file, draw)
+            draw(picture := io.BytesIO())
+            with UserFile(self._explanations.target(file), follows_link=False) as explanation:
+                if self._overwrite or not explanation.content.strip():
+                    explanation.replace(picture.getvalue())
 
 
 class FilePerInput:
     def __init__(self, target: Callable[[str], Path], inputs: Sequence[str], *, resume: bool, overwrite: bool) -> None:
-        self._target, self._resume, self._overwrite = target, resume, overwrite
+        self.target, self._resume = target, resume
         owners = dict.fromkeys(map(identity, inputs), "an input")
         existing = []
         for file in inputs:
@@ -84,18 +91,7 @@ class FilePerInput:
             raise ValueError(f"{existing[0]}: it exists{others}; add --resume to keep it, or --overwrite to replace it")
 
     def has(self, file: str) -> bool:
-        return self._resume and is_filled(self._target(file))
-
-    def write(self, file: str, fill: Callable[[Path], object]) -> None:
-        """The target appears whole or not at all, so that resuming can trust it."""
-        target = self._target(file)
-        try:
-            with new_file(target) as unfinished:
-                fill(unfinished)
-                if is_filled(target) and not self._overwrite:
-                    raise ValueError(f"{target} appeared during the run and was kept; --overwrite replaces it")
-        except OSError as error:
-            raise OSError(f"{target}: it cannot be written ({error.strerror or error}); check its folder") from error
+        return self._resume and is_filled(self.target(file))
 
 
 def is_filled(path: Path) -> bool:
@@ -106,10 +102,27 @@ def is_filled(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def _write_sidecar(sidecar: Path, file: str, captions: list[str], model: str, unfinished: Path) -> None:
-    """The mark is on disk before the text gets its name, so that no kill leaves a caption without one."""
-    add_mark(sidecar, Path(file), Mark.of(model, captions))
-    unfinished.write_text("".join(" ".join(caption.splitlines()) + "\n" for caption in captions), encoding="utf-8")
+def sidecar_text(captions: Sequence[str]) -> str:
+    return "".join(" ".join(caption.splitlines()) + "\n" for caption in captions)
+
+
+def write_sidecar(
+    path: Path, file: str, captions: Sequence[str], mark: Mark | None, overwrite: bool, wrote: Container[str] = ()
+) -> bool:
+    """False if a person's text is there, and stays. With no `captions`, the text file is removed."""
+    with UserFile(path, follows_link=False) as sidecar:
+        if not overwrite and is_filled(path):
+            text, marks = sidecar.content.decode(errors="replace"), marks_of({path: Path(file)}).get(path, [])
+            if not (text in wrote or all(is_free(line, marks) for line in text.split("\n"))):
+                return False
+        if mark:  # It is on disk before the text, so that no kill leaves a caption without one.
+            with sidecar.explained():
+                add_mark(path, Path(file), mark)
+        if captions:
+            sidecar.replace(sidecar_text(captions).encode())
+        else:
+            sidecar.remove()
+    return True
 
 
 def _authors_of_sidecars(media_by_sidecar: dict[Path, Path]) -> dict[frozenset[str], Path]:

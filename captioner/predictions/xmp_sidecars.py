@@ -1,16 +1,17 @@
 """Captions as the descriptions of XMP sidecars. The picture itself is never touched."""
 
 import os
-import shutil
+from collections.abc import Container
 from pathlib import Path
 
-from caption_common.atomic import new_file
+from captioner.predictions.user_files import UserFile, is_free
 from dataset_scripts.readers.marks import Mark
-from dataset_scripts.readers.photo_metadata import Descriptions, descriptions_of, read_packet, xmp_names
+from dataset_scripts.readers.photo_metadata import Metadata, metadata_of, read_packet, xmp_names
 from dataset_scripts.readers.xmp import Packet
 from modeling_captioning.media_streams import is_url
 
 _LONGEST_ALT_TEXT = 250  # The standard's limit.
+_DESCRIPTIONS = ("description", "exif_description")
 
 
 class _Present:
@@ -45,32 +46,35 @@ class XmpSidecars:
         return media.with_name(next((name for name in names if name in present), usual))
 
     @staticmethod
-    def _found(file: str) -> Descriptions:
-        return descriptions_of(Path(file), _Present(Path(file).parent))
+    def _found(file: str) -> Metadata:
+        return metadata_of(Path(file), _Present(Path(file).parent))
 
     def has(self, file: str) -> bool:
         try:
-            return not self._overwrite and "description" in self._found(file).texts
+            return not self._overwrite and not all(map(is_free, self._found(file).texts(*_DESCRIPTIONS)))
         except ValueError:  # Writing names the fault, and the other files go on.
             return False
 
-    def write(self, file: str, caption: str, model: str | None) -> None:
-        """With no `model`, a person wrote it."""
-        path, found = self._path(file), self._found(file)
-        packet = read_packet(path) if path.exists() else Packet.parse(b"")
-        alt_text = found.texts.get("alt_text")
-        is_free = alt_text is None or self._overwrite or found.is_by_model(alt_text)
-        packet.set_text("description", caption)
-        if is_free and len(caption) <= _LONGEST_ALT_TEXT:
-            packet.set_text("alt_text", caption)
-        elif alt_text and found.is_by_model(alt_text):  # It would lose its mark.
-            packet.set_text("alt_text", "")
-        if model or found.mark:
-            packet.set_text("mark", str(Mark.of(model, [caption])) if model else "")
-        try:
-            with new_file(path.resolve()) as unfinished:
-                unfinished.write_bytes(packet.to_bytes())
-                if path.exists():
-                    shutil.copymode(path, unfinished)
-        except OSError as error:
-            raise OSError(f"{path}: it cannot be written ({error.strerror or error}); check its folder") from error
+    def write(self, file: str, caption: str, model: str | None, wrote: Container[str] = ()) -> bool:
+        """False if a person's description is there, and stays. With no `model`, a person wrote the caption."""
+        with UserFile(path := self._path(file)) as sidecar:
+            found = self._found(file)
+
+            def are_free(*fields: str) -> bool:
+                return all(is_free(text, found.marks, wrote) for text in found.texts(*fields))
+
+            if not (self._overwrite or are_free(*_DESCRIPTIONS)):
+                return False
+            # Photo managers read a sidecar in place of the picture's own XMP, with its rating and keywords.
+            packet = read_packet(path) if sidecar.content.strip() else found.own_packet or Packet.parse(b"")
+            packet.set_text("description", caption)
+            if found.has_exif_description or packet.text("exif_description"):  # Immich would show that instead.
+                packet.set_text("exif_description", caption)
+            if len(caption) <= _LONGEST_ALT_TEXT and (self._overwrite or are_free("alt_text")):
+                packet.set_text("alt_text", caption)
+            elif packet.text("alt_text") and are_free("alt_text"):  # It would lose its mark.
+                packet.set_text("alt_text", "")
+            if model or packet.text("mark"):
+                packet.set_text("mark", str(Mark.of(model, [caption])) if model else "")
+            sidecar.replace(packet.to_bytes())
+        return True

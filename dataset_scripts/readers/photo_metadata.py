@@ -26,7 +26,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF")
 _ALL_OPENED, _SAMPLED = 10_000, 2000  # Opening 100,000 photos takes a minute.
 _IPTC_CAPTION = (2, 120)
 _TAKEOUT_ENDING, _TAKEOUT_LENGTH = ".supplemental-metadata", 46
-# What cameras, phones and editors write unasked. Photo managers copy it from EXIF into XMP.
+# What firmware writes into EXIF, to the letter.
+_CAMERA_SIGNATURE = re.compile(
+    r"(OLYMPUS|(KONICA )?MINOLTA|SANYO) DIGITAL CAMERA|SONY DSC|SAMSUNG (CSC|DIGITAL CAMERA)|Exif_JPEG_\w+"
+    r"|DCIM\\\d{3}[A-Z]{5}\S*|default|cof|dav|mde|sdr|rbt|rpt|ptr|fbt|rhdr|hdrpl|oznor"
+)
+# A guess at what cameras and editors write unasked. It keeps a text out of training, and decides nothing else.
 _BOILERPLATE = re.compile(
     r"(\w+ ){0,2}digital (still )?(camera|image)|sony dsc|(samsung|casio|digital) \w*cam\w*|samsung csc|<[^<>]*>"
     r"|default|untitled|screenshot|my beautiful picture|camera|image|picture|photo|jpeg|exif_jpeg\w*|dcim[\\/].*"
@@ -39,11 +44,28 @@ _BOILERPLATE = re.compile(
 
 @dataclass
 class Descriptions:
-    texts: dict[str, str] = field(default_factory=dict)  # By field. None is empty.
+    texts: dict[str, str] = field(default_factory=dict)  # By field.
     mark: Mark | None = None
 
     def is_by_model(self, text: str) -> bool:
         return bool(self.mark and self.mark.covers(text))
+
+
+@dataclass
+class Metadata:
+    """All that describes one picture, with no guess at who wrote it."""
+
+    sources: list[Descriptions] = field(default_factory=list)  # The first wins.
+    own_packet: Packet | None = None
+    camera: tuple[str, ...] = ()
+    has_exif_description: bool = False
+
+    @property
+    def marks(self) -> list[Mark]:
+        return [source.mark for source in self.sources if source.mark]
+
+    def texts(self, *fields: str) -> list[str]:
+        return [source.texts.get(name, "") for source in self.sources for name in fields]
 
 
 def read_photo_metadata(folder: Path, items: list[Item], options: ReadOptions) -> Part | None:
@@ -77,13 +99,20 @@ def _seems_described(items: list[Item], listings: dict[str, set[str]]) -> bool:
     return has_sidecars or any(descriptions_of(Path(item.file), ()).texts for item in sample)
 
 
-def descriptions_of(file: Path, names: Container[str]) -> Descriptions:
+def metadata_of(file: Path, names: Container[str]) -> Metadata:
     """`names` are those in its folder. For each field, a file beside the picture wins over what is in it."""
-    embedded, camera = _embedded(file)
-    sources = [_in_sidecar(file.with_name(name)) for name in xmp_names(file.name) if name in names]
-    sources += [_in_takeout(file.with_name(name)) for name in takeout_names(file.name) if name in names][:1]
-    found, no_captions = Descriptions(), {plain(file.name), plain(file.stem), *camera}
-    for source in sources + embedded:
+    found = _embedded(file)
+    sidecars = [_in_sidecar(file.with_name(name)) for name in xmp_names(file.name) if name in names]
+    takeouts = [_in_takeout(file.with_name(name)) for name in takeout_names(file.name) if name in names]
+    found.sources = sidecars + takeouts[:1] + found.sources
+    return found
+
+
+def descriptions_of(file: Path, names: Container[str]) -> Descriptions:
+    """Those that are worth learning from."""
+    metadata = metadata_of(file, names)
+    found, no_captions = Descriptions(), {plain(file.name), plain(file.stem), *metadata.camera}
+    for source in metadata.sources:
         found.mark = found.mark or source.mark
         for name, text in source.texts.items():
             text = " ".join(text.replace("\0", " ").split())
@@ -123,7 +152,7 @@ def read_packet(path: Path) -> Packet:
 
 
 def _in_packet(packet: Packet) -> Descriptions:
-    return Descriptions({name: packet.text(name) for name in FIELDS}, packet.mark())
+    return Descriptions({name: packet.text(name) for name in (*FIELDS, "exif_description")}, packet.mark())
 
 
 def _in_sidecar(path: Path) -> Descriptions:
@@ -140,10 +169,9 @@ def _in_takeout(path: Path) -> Descriptions:
     return Descriptions({"description": text} if isinstance(text, str) else {})
 
 
-def _embedded(file: Path) -> tuple[list[Descriptions], list[str]]:
-    """XMP, IPTC and EXIF, in that order, and the camera's names. A broken picture is named where it is decoded."""
-    found: list[Descriptions] = []
-    camera: list[str] = []
+def _embedded(file: Path) -> Metadata:
+    """XMP, IPTC and EXIF, in that order. A broken picture is named where it is decoded."""
+    found = Metadata()
     if file.suffix.lower() in (".heic", ".heif"):
         with suppress(ImportError):
             import pillow_heif
@@ -153,18 +181,23 @@ def _embedded(file: Path) -> tuple[list[Descriptions], list[str]]:
     formats = [name for name in _FORMATS if name in Image.OPEN]
     with suppress(Exception), warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as picture:
         with suppress(ValueError):
-            found += [_in_packet(Packet.parse(picture.info["xmp"]))] if picture.info.get("xmp") else []
+            if picture.info.get("xmp"):
+                found.own_packet = Packet.parse(picture.info["xmp"])
+                found.sources.append(_in_packet(found.own_packet))
         with suppress(Exception):  # Pillow reports damage with exceptions of many kinds.
             caption = (IptcImagePlugin.getiptcinfo(picture) or {}).get(_IPTC_CAPTION, b"")
-            found.append(Descriptions({"description": _decoded(caption[0] if isinstance(caption, list) else caption)}))
+            text = _decoded(caption[0] if isinstance(caption, list) else caption)
+            found.sources.append(Descriptions({"description": text}))
         exif = Image.Image.getexif(picture)  # A PNG's own method would decode its pixels.
         make, model = (str(exif.get(tag, "")) for tag in (ExifTags.Base.Make, ExifTags.Base.Model))
-        camera = [plain(make), plain(model), plain(make + model)]
-        text = exif.get(ExifTags.Base.ImageDescription, "")
-        found.append(
-            Descriptions({"description": _decoded(text if isinstance(text, bytes) else text.encode("latin-1"))})
-        )
-    return found, camera
+        found.camera = (plain(make), plain(model), plain(make + model))
+        stored = exif.get(ExifTags.Base.ImageDescription, "")
+        found.has_exif_description = bool(stored)  # Even a run of spaces hides a sidecar's description in Immich.
+        text = _decoded(stored if isinstance(stored, bytes) else stored.encode("latin-1"))
+        # The picture keeps it in any case, and a sidecar may be put in front of it.
+        if not (_CAMERA_SIGNATURE.fullmatch(text) or text in (make, model, f"{make} {model}")):
+            found.sources.append(Descriptions({"description": text}))
+    return found
 
 
 def _decoded(data: bytes) -> str:

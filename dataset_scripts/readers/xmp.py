@@ -1,5 +1,6 @@
 """The description and the alt text of an XMP packet, in the fields of the IPTC Photo Metadata Standard."""
 
+import re
 from typing import Any, Self
 from xml.parsers.expat import ExpatError
 
@@ -15,8 +16,10 @@ _OURS = "urn:captioner:xmp:1/"
 _FIELDS = {
     "description": ("dc", "http://purl.org/dc/elements/1.1/", "description"),
     "alt_text": ("Iptc4xmpCore", "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/", "AltTextAccessibility"),
+    "exif_description": ("tiff", "http://ns.adobe.com/tiff/1.0/", "ImageDescription"),
     "mark": ("captioner", _OURS, "ModelMark"),
 }
+_WHITE_SPACE = {code: f"&#{code};" for code in b"\t\n\r"}
 _EMPTY = f'<x:xmpmeta xmlns:x="adobe:ns:meta/">\n <rdf:RDF xmlns:rdf="{_RDF}">\n </rdf:RDF>\n</x:xmpmeta>'.encode()
 
 
@@ -64,7 +67,9 @@ class Packet:
             holder.appendChild(self._document.createTextNode(NOT_IN_XML.sub(" ", text)))
 
     def to_bytes(self) -> bytes:
-        return "\n".join(node.toxml() for node in self._document.childNodes).encode() + b"\n"
+        text = "\n".join(node.toxml() for node in self._document.childNodes)
+        # minidom leaves line breaks and tabs bare in attributes, where any reader takes them for spaces.
+        return re.sub(r"<\w[^>]*>", lambda tag: tag[0].translate(_WHITE_SPACE), text).encode() + b"\n"
 
     def _subjects(self) -> list[Any]:
         """Only those at the top describe the picture. Deeper ones describe its faces, regions or ingredients."""
@@ -103,4 +108,5 @@ def _is_default(version: Any) -> bool:
 
 def _text_of(element: Any) -> str:
     texts = (node.data for node in element.childNodes if node.nodeType in (node.TEXT_NODE, node.CDATA_SECTION_NODE))
-    return "".join(texts).strip()
+    values = element.getElementsByTagNameNS(_RDF, "value")  # Where a text has qualifiers.
+    return _text_of(values[0]) if values else "".join(texts).strip()
