@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,15 +14,17 @@ from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException as AnyRefusal
 
 from caption_common.messages import quiet_transformers
 from captioner.predictions.marking import marked, model_digest
 from captioner.predictions.pipelines import confidence_options, load_pipeline, several_captions
-from captioner.web import chat_api
+from captioner.web import openai_answers
 from captioner.web.caption_queue import CaptionQueue
 from captioner.web.local_server import address_of, is_loopback, listen, new_app, run_until_stopped
+from captioner.web.openai_requests import CaptionRequest, ChatRequest, ResponsesRequest, error_body
 from captioner.web.options import ServeOptions
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.versions import installed_version
@@ -33,11 +35,12 @@ logger = logging.getLogger(__name__)
 _USUAL_PORT = 8000
 _PREVIEW_SIDE = 480
 _ROOM_FOR_TEXT = 100_000  # bytes, beside the picture of a chat
+_SCHEMA = "#/components/schemas/{model}"
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"file": _FILE, "context": {"type": "string"}}, "required": ["file"]}
 _BODY = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    400: {"description": "The file is not a picture or clip that can be read, or the facts do not suit the model"},
+    400: {"description": "The file is no readable picture or clip, or the facts or settings do not suit the model"},
     401: {"description": "The server has a token, and the request does not carry it"},
     413: {"description": "The file is over the size limit"},
     415: {"description": "The body is text or JSON, and not a file"},
@@ -54,6 +57,10 @@ class Caption(BaseModel):
     confidence: float | None = None
     confidence_kind: Literal["probability", "ranking"] | None = None
     model_mark: str | None = None
+
+
+class Jpeg(Response):
+    media_type = "image/jpeg"
 
 
 class Health(BaseModel):
@@ -91,7 +98,13 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
     options = args.decoding() | (confidence_options(pipe) if args.confidence else {})
     pipe([], batch_size=1, **options)  # Refuses wrong options now, and not at each request.
     queue, version = CaptionQueue(pipe, args), installed_version("captioner")
-    app = new_app("Captioner", "serve", is_loopback(args.host), args.public_url, bool(args.token), version=version)
+    # "." is wherever openapi.json was found, under whatever path a proxy has put it.
+    about = {
+        "version": version,
+        "servers": [{"url": (args.public_url or ".").rstrip("/")}],
+        "root_path_in_servers": False,
+    }
+    app = new_app("Captioner", "serve", is_loopback(args.host), args.public_url, bool(args.token), **about)
 
     def is_allowed(bearer: Bearer) -> bool:
         given = bearer.credentials if bearer else ""
@@ -128,17 +141,17 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
         record = {"caption": best["generated_text"], **sureness}
         return Caption(**(marked(record, digest) if mark else record))
 
-    @app.post("/preview", response_class=Response, **takes_file)
+    @app.post("/preview", response_class=Jpeg, **takes_file)
     async def preview(request: Request) -> Response:
         """A small JPEG of a picture, or of a frame of a clip, for files that a browser cannot show."""
         file, _ = await _file_and_context(request, queue)
-        return Response(await queue.preview(_small_frame, file), media_type="image/jpeg")
+        return Jpeg(await queue.preview(_small_frame, file))
 
-    _add_chat_routes(app, pipe, queue, args, guarded)
+    _add_openai_routes(app, pipe, queue, args, guarded)
     return app
 
 
-def _add_chat_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: ServeOptions, guarded: dict) -> None:
+def _add_openai_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: ServeOptions, guarded: dict) -> None:
     names = (
         Path(source).resolve().name if Path(source).exists() else source for source in filter(None, args.sources())
     )
@@ -154,7 +167,7 @@ def _add_chat_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: ServeOp
     async def refuse(request: Request, error: AnyRefusal) -> Response:
         if not request.scope["path"].removeprefix(request.scope["root_path"]).startswith("/v1/"):
             return await http_exception_handler(request, error)
-        return JSONResponse(chat_api.error_body(error), error.status_code, error.headers)
+        return JSONResponse(error_body(error), error.status_code, error.headers)
 
     @app.get("/v1/models", **guarded)
     async def models() -> dict[str, Any]:
@@ -166,22 +179,51 @@ def _add_chat_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: ServeOp
             raise HTTPException(404, f"This server's one model is {model['id']}.")
         return model
 
-    @app.post("/v1/chat/completions", **guarded)
-    async def chat(request: Request) -> Response:
-        """OpenAI's API, for one picture in a data URL. The answer is its caption, whatever the text asks."""
-        body = await queue.receive(request, queue.most_bytes * 4 // 3 + _ROOM_FOR_TEXT)
-        asked = chat_api.parse_request(body)
+    async def receive(request: Request) -> bytes:
+        return await queue.receive(request, queue.most_bytes * 4 // 3 + _ROOM_FOR_TEXT)
+
+    async def captions_for(asked: CaptionRequest) -> list[dict[str, Any]]:
         if len(picture := asked.picture()) > queue.most_bytes:
             raise HTTPException(413, queue.too_large)
         options = _chat_options(pipe, asked, args.decoding(), usual)
-        captions = await queue.caption(picture, asked.facts(pipe.predictor.context_columns), options)
-        whole = chat_api.completion(asked, str(model["id"]), captions)
-        if asked.stream:
-            return Response("".join(chat_api.events(asked, whole)), media_type="text/event-stream")
-        return JSONResponse(whole)
+        return await queue.caption(picture, asked.facts(pipe.predictor.context_columns), options)
+
+    name, sample = str(model["id"]), {"generated_text": "a red kite", "ended": True, "length": 3}
+    a_completion = openai_answers.completion(ChatRequest(messages=[]), name, [sample])
+
+    @app.post("/v1/chat/completions", **guarded, **_described(ChatRequest, a_completion))
+    async def chat(request: Request) -> Response:
+        """OpenAI's chat API, for one picture in a data URL. The answer is its caption, whatever the text asks."""
+        asked = ChatRequest.parse(await receive(request))
+        whole = openai_answers.completion(asked, name, await captions_for(asked))
+        return _stream(openai_answers.completion_events(asked, whole)) if asked.stream else JSONResponse(whole)
+
+    @app.post("/v1/responses", **guarded, **_described(ResponsesRequest, openai_answers.response(name, sample)))
+    async def responses(request: Request) -> Response:
+        """The same, through OpenAI's Responses API."""
+        asked = ResponsesRequest.parse(await receive(request))
+        whole = openai_answers.response(name, *await captions_for(asked))
+        return _stream(openai_answers.response_events(whole)) if asked.stream else JSONResponse(whole)
+
+    # FastAPI knows only the bodies that it reads itself, which it does before the token and the size are checked.
+    kinds: Any = [(ChatRequest, "validation"), (ResponsesRequest, "validation")]
+    app.openapi()["components"]["schemas"] |= models_json_schema(kinds, ref_template=_SCHEMA)[1]["$defs"]
 
 
-def _chat_options(pipe: Any, asked: chat_api.ChatRequest, given: dict[str, Any], usual: dict[str, Any]) -> dict:
+def _described(kind: type[CaptionRequest], example: dict[str, Any]) -> dict[str, Any]:
+    body = {"application/json": {"schema": {"$ref": _SCHEMA.format(model=kind.__name__)}}}
+    answer = {"application/json": {"schema": {"type": "object"}, "example": example}, "text/event-stream": {}}
+    return {
+        "openapi_extra": {"requestBody": {"required": True, "content": body}},
+        "responses": {200: {"content": answer}, **{status: _REFUSALS[status] for status in (400, 401, 413, 503)}},
+    }
+
+
+def _stream(events: Iterator[str]) -> Response:
+    return Response("".join(events), media_type="text/event-stream")
+
+
+def _chat_options(pipe: Any, asked: CaptionRequest, given: dict[str, Any], usual: dict[str, Any]) -> dict:
     changes = asked.decoding(usual)
     if "do_sample" in changes:  # Two ways to decode do not mix.
         given = {name: given[name] for name in given.keys() & {"max_new_tokens", "no_repeat_ngram_size"}}

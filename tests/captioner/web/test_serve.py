@@ -16,7 +16,7 @@ from captioner.web.batching import Batcher
 from captioner.web.options import ServeOptions
 from tests.paths import ROOT
 
-CHAT_ROUTES = ("/v1/models", "/v1/models/{name}", "/v1/chat/completions")
+CHAT_ROUTES = ("/v1/models", "/v1/models/{name}", "/v1/chat/completions", "/v1/responses")
 
 
 def test_concurrent_requests_share_batches_and_each_gets_its_own_caption(serve, pipe, shapes, gate, wait_for):
