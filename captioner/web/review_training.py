@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,9 +15,10 @@ import psutil
 from caption_common.atomic import holds_model, write_file
 from captioner.web import training_job
 from captioner.web.review_answers import Answers
-from captioner.web.training_job import JOB_NAME, OUTCOME_NAME, PROGRESS_NAME
+from captioner.web.training_job import JOB_NAME, OUTCOME_NAME, PROGRESS_NAME, STOP_NAME
 
 _LAST_MODEL_NAME, _PROCESS_NAME, _LOG_NAME = "last_model.json", "process.json", "training.log"
+_OWN_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)  # On Windows, so that the review's Ctrl+C passes it by.
 
 
 class Training:
@@ -39,19 +39,16 @@ class Training:
             return json.loads((self._folder / name).read_bytes())
         return {}
 
-    def _process(self) -> psutil.Process | None:
+    @property
+    def is_running(self) -> bool:
         if self._child:
             self._child.poll()  # Or it would linger after its end.
         if known := self._read(_PROCESS_NAME):
             with suppress(psutil.Error):
                 process = psutil.Process(known["id"])
                 is_ours = str(self._folder) in process.cmdline()  # An id is given out again.
-                return process if is_ours and process.status() != psutil.STATUS_ZOMBIE else None
-        return None
-
-    @property
-    def is_running(self) -> bool:
-        return self._process() is not None
+                return is_ours and process.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def status(self) -> dict[str, Any]:
         with self._changing:
@@ -84,7 +81,7 @@ class Training:
                 raise ValueError("A training is running already.")
             if model := self.latest_model():
                 write_file(self._folder / _LAST_MODEL_NAME, json.dumps({"output_dir": str(model)}))
-            for name in (OUTCOME_NAME, PROGRESS_NAME):
+            for name in (OUTCOME_NAME, PROGRESS_NAME, STOP_NAME):
                 (self._folder / name).unlink(missing_ok=True)
             if not (resume and self._read(JOB_NAME)):
                 self._write_job()
@@ -95,6 +92,7 @@ class Training:
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
+                    creationflags=_OWN_CONSOLE,
                 )
             write_file(self._folder / _PROCESS_NAME, json.dumps({"id": self._child.pid}))
 
@@ -106,7 +104,5 @@ class Training:
         write_file(self._folder / JOB_NAME, json.dumps(job, default=str))
 
     def stop(self) -> None:
-        """The trainers save a checkpoint when they are told to end."""
-        if process := self._process():
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGTERM)
+        write_file(self._folder / STOP_NAME, "", durable=False)
+        write_file(self._folder / PROGRESS_NAME, "Stopping", durable=False)
