@@ -26,6 +26,7 @@ from captioner.web.caption_queue import CaptionQueue
 from captioner.web.local_server import address_of, is_loopback, listen, new_app, run_until_stopped
 from captioner.web.openai_requests import CaptionRequest, ChatRequest, ResponsesRequest, error_body
 from captioner.web.options import ServeOptions
+from dataset_scripts.tables.names import has_media_suffix, is_by_product
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.versions import installed_version
 from modeling_captioning.media import MEDIA_SUFFIXES
@@ -147,6 +148,12 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
         file, _ = await _file_and_context(request, queue)
         return Jpeg(await queue.preview(_small_frame, file))
 
+    @app.post("/choose", include_in_schema=False, **guarded)
+    async def choose(request: Request) -> list[str]:
+        """For the page: those of a folder's paths, which come with a NUL between them, that `caption` would take."""
+        paths = (await queue.receive(request, queue.most_bytes)).decode(errors="replace").split("\0")
+        return _media_among(paths)
+
     _add_openai_routes(app, pipe, queue, args, guarded)
     return app
 
@@ -260,6 +267,14 @@ def _facts(text: Any) -> dict[str, Any] | None:
     if not isinstance(facts, dict | None):
         raise HTTPException(400, 'The context must be a JSON object, such as {"material": "oak"}.')
     return facts
+
+
+def _media_among(paths: list[str]) -> list[str]:
+    return [
+        path
+        for path in paths
+        if has_media_suffix(path) and "/." not in path and not is_by_product(path.partition("/")[2])
+    ]
 
 
 def _small_frame(file: bytes) -> bytes:

@@ -3,8 +3,9 @@ const token = $("token");
 const AT_ONCE = 4; // More could fill the server's queue.
 const THUMBNAIL_SIDE = 320;
 const GONE = "The server does not answer. It may have stopped. The page keeps trying, and your captions are kept.";
-const waiting = [];
-let results = JSON.parse(sessionStorage.getItem("results") ?? "[]"); // Newest first: name, caption, mark, sure, error, thumbnail.
+let waiting = [];
+let results = JSON.parse(sessionStorage.getItem("results") ?? "[]"); // Newest first: name, size, caption, mark, sure, error, thumbnail.
+const cards = new WeakMap();
 let running = 0;
 let keeping;
 
@@ -14,6 +15,7 @@ function element(tag, properties) {
 
 function cardOf(result) {
   const card = element("li");
+  cards.set(result, card);
   const state = result.caption !== undefined ? "" : result.error ? "alarm" : "faint";
   const text = result.error ?? (result.caption === undefined ? "Waiting…" : result.caption + (result.sure ?? ""));
   card.append(
@@ -22,6 +24,12 @@ function cardOf(result) {
     element("p", { className: "name faint", textContent: result.name }),
   );
   return card;
+}
+
+function showResults() {
+  $("results").replaceChildren();
+  for (const result of results) $("results").append(cards.get(result) ?? cardOf(result));
+  showCount();
 }
 
 function showCount() {
@@ -46,33 +54,28 @@ function keep() {
   $("message").textContent = "These are too many captions to keep over a reload. Save them as CSV.";
 }
 
+// A file that comes again takes the place of its row. Two files of one name may come from different folders.
 function add(files) {
   const context = Object.fromEntries([...$("facts").querySelectorAll("input")].map(({ name, value }) => [name, value]));
-  const added = files.map(({ file, name }) => {
-    const result = { name };
-    return { file, context, result, card: cardOf(result) };
-  });
-  const cards = document.createDocumentFragment();
-  for (const job of added) {
-    cards.append(job.card);
-    waiting.push(job);
-  }
-  results = [...added.map(({ result }) => result), ...results];
-  $("results").prepend(cards);
-  showCount();
+  const added = files.map(({ file, name }) => ({ file, context, result: { name, size: file.size } }));
+  const sizes = new Map(files.map(({ file, name }) => [name, file.size]));
+  const isBack = ({ name, size, error }) => sizes.has(name) && (error || name.includes("/") || size === sizes.get(name));
+  results = [...added.map(({ result }) => result), ...results.filter((result) => !isBack(result))];
+  waiting = [...waiting.filter(({ result }) => !isBack(result)), ...added];
+  showResults();
   while (running < AT_ONCE && waiting.length) work();
 }
 
 async function work() {
   running += 1;
   while (waiting.length) {
-    const { file, context, result, card } = waiting.shift();
+    const { file, context, result } = waiting.shift();
     try {
       Object.assign(result, await captionOf(file, context), { thumbnail: await thumbnailOf(file).catch(() => undefined) });
     } catch (error) {
       result.error = error.message;
     }
-    card.replaceWith(cardOf(result));
+    cards.get(result).replaceWith(cardOf(result));
     showCount();
     keeping ??= setTimeout(keep, 1000);
   }
@@ -145,18 +148,16 @@ function showFacts(names = []) {
   $("facts").hidden = !names.length;
 }
 
-// A folder also holds notes, sidecars and hidden files.
-function mediaAmong(files, suffixes) {
-  const isMedia = (name) => suffixes.some((suffix) => name.toLowerCase().endsWith(suffix)) && !/(^|\/)[.@]/.test(name);
-  const kept = files.filter(({ name }) => !name.includes("/") || isMedia(name));
-  if (!kept.length) $("message").textContent = "That folder holds no pictures or clips.";
-  return kept.sort((one, other) => one.name.localeCompare(other.name, undefined, { numeric: true }));
-}
-
+// A folder also holds notes, sidecars and thumbnails. The server chooses, as `captioner caption` does.
 async function take(files) {
   try {
-    const isFolder = files.some(({ name }) => name.includes("/"));
-    add(isFolder || !files.length ? mediaAmong(files, (await health()).suffixes ?? [""]) : files);
+    const paths = files.map(({ name }) => name).filter((name) => name.includes("/"));
+    const chosen = new Set(paths.length ? await (await send("choose", paths.join("\0"))).json() : []);
+    const kept = files.filter(({ name }) => !name.includes("/") || chosen.has(name));
+    const others = paths.filter((path) => !chosen.has(path));
+    $("passed-over").textContent = others.length ? `Passed over ${others.length} of the folder's files, such as ${others[0]}.` : "";
+    if (!kept.length) $("message").textContent = "That folder holds no pictures or clips.";
+    add(kept.sort((one, other) => one.name.localeCompare(other.name, undefined, { numeric: true })));
   } catch (error) {
     $("message").textContent = error.message;
   }
@@ -229,15 +230,12 @@ $("choose-folder").addEventListener("click", () => $("folder").click());
 $("save").addEventListener("click", saveCsv);
 $("clear").addEventListener("click", () => {
   if (!confirm("Remove all captions from this page?")) return;
-  results = [];
-  waiting.length = 0;
-  $("results").replaceChildren();
-  showCount();
+  [results, waiting] = [[], []];
+  showResults();
   keep();
 });
 addEventListener("pagehide", keep);
-for (const result of results) $("results").append(cardOf(result));
-showCount();
+showResults();
 token.addEventListener("input", checkToken);
 addEventListener("hashchange", takeToken);
 takeToken();

@@ -90,6 +90,40 @@ def test_a_folder_is_captioned_kept_over_reload_and_leaving_and_saved(serve, pip
     assert all(Path(file).is_file() for file in rows["file"])
 
 
+def test_a_folder_that_is_dropped_again_has_a_row_for_each_file_that_caption_takes(
+    serve, shapes, tiny_model_folder, browser, gate, tmp_path, wait_for
+):
+    taken = ["1.png", "@anna.png", "@home/2.png", "day/1.png", "day/3.PNG", "day/4.png"]
+    for name in [*taken, "@eaDir/1.png/thumb.png", "#recycle/5.png", "1-masklabel.png", ".hidden/6.png", "notes.txt"]:
+        (file := tmp_path / "trip" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(shapes["test"][0]["file"], file)
+    browser.get(serve().url)
+    browser.find_element("id", "folder").send_keys(str(tmp_path / "trip"))
+    wait_for(lambda: browser.find_element("id", "count").text)
+    browser.refresh()
+    wait_for(lambda: "The page was left" in browser.find_element("id", "results").text)
+    gate.set()
+    browser.find_element("id", "folder").send_keys(str(tmp_path / "trip"))
+    wait_for(lambda: browser.find_elements("css selector", "#results img"))
+    wait_for(lambda: not browser.find_elements("css selector", ".caption.faint"))
+    names = sorted(one.text for one in browser.find_elements("css selector", "#results .name"))
+    by_command = captioner.caption(tmp_path / "trip", model=tiny_model_folder)
+    assert names == [f"trip/{name}" for name in taken]
+    assert names == sorted(Path(one["file"]).relative_to(tmp_path).as_posix() for one in by_command)
+    assert browser.find_element("id", "count").text == "6 of 6 captioned"
+    assert "Passed over" in browser.find_element("id", "passed-over").text
+
+
+def test_two_files_of_one_name_keep_a_row_each(serve, shapes, browser, tmp_path, wait_for):
+    browser.get(serve().url)
+    for folder, side, rows in [("a", 32, 1), ("b", 64, 2), ("b", 64, 2)]:
+        (tmp_path / "in" / folder).mkdir(parents=True, exist_ok=True)
+        Image.open(shapes["test"][0]["file"]).resize((side, side)).save(file := tmp_path / "in" / folder / "1.png")
+        browser.find_element("id", "files").send_keys(str(file))
+        wait_for(lambda: not browser.find_elements("css selector", ".caption.faint"))
+        assert browser.find_element("id", "count").text == f"{rows} of {rows} captioned"
+
+
 def test_it_waits_for_a_full_queue(serve, shapes, browser, gate, wait_for):
     ask, file = serve(max_queue=1), shapes["test"][0]["file"]
     browser.get(ask.url)
