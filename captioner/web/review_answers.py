@@ -3,19 +3,22 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from caption_common.atomic import write_file
+from captioner.predictions.outputs import sidecar_text
+from captioner.predictions.user_files import UserFile
 from dataset_scripts.cache.file_digests import contents_of
 from dataset_scripts.cache.location import cache_root
 from dataset_scripts.readers.caption_log import REVIEW_SUFFIX, Entry, is_cut_short, log_line, read_log
 from dataset_scripts.readers.items import Item
 from dataset_scripts.readers.media_search import real_paths
+
+_LASTING_NOTES = ("replaced_at", "origins")
 
 
 class Caption(NamedTuple):
@@ -69,30 +72,17 @@ class Answers:
         self.workplace = cache_root() / "reviews" / xxhash.xxh3_64_hexdigest(os.fsencode(log.resolve()))
 
     def __enter__(self) -> Self:
-        try:
-            self._lock = FileLock(self.workplace.with_suffix(".lock"), thread_local=False)
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise FileExistsError(
-                f"Another review is writing to {self.log}. Open its page in a second tab, or choose another --output."
-            ) from None
-        try:
-            self._read()
-        except BaseException:
-            self._lock.release()
-            raise
+        with ExitStack() as stack:
+            self._file = stack.enter_context(UserFile(self.log, "Check it, and start the review again."))
+            if b"\0" in self._file.content:
+                raise ValueError(f"{self.log} is not a review in UTF-8. Save it as that, or choose another --output.")
+            if self.log.exists():
+                self.entries, self.unmatched = _entries_for(self.items, self.log)
+            self._open = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def _read(self) -> None:
-        if not os.access(self.log if self.log.exists() else self.log.parent, os.W_OK):
-            raise OSError(f"Cannot write to {self.log}. Check that its folder exists, or choose another --output.")
-        if self.log.exists():
-            if b"\0" in self.log.read_bytes():
-                raise ValueError(f"{self.log} is not a review in UTF-8. Save it as that, or choose another --output.")
-            self.entries, self.unmatched = _entries_for(self.items, self.log)
+        self._open.close()
 
     def captions(self, index: int) -> list[Caption]:
         """As training will read them."""
@@ -107,6 +97,14 @@ class Answers:
     def revision(self, index: int) -> int:
         return self.entries.get(index, {}).get("revision", 0)
 
+    def is_checked(self, index: int) -> bool:
+        """Whether a person has answered for it. A replacement in all captions looks at no picture."""
+        return index in self.entries and not self.entries[index].get("unchecked")
+
+    def origin(self, index: int, text: str) -> str:
+        """The caption as it was before any replacement."""
+        return self.entries.get(index, {}).get("origins", {}).get(text, text)
+
     def save_all(self, changes: Sequence[Change]) -> None:
         """All of them, or none if any is stale."""
         contents = contents_of(self.items[change.item].file for change in changes)
@@ -119,17 +117,24 @@ class Answers:
             self.entries = self.entries | new
 
     def _entry(self, change: Change, content: str | None) -> Entry:
-        item, texts = self.items[change.item], [caption.text for caption in change.captions]
-        new = [caption for caption in dict.fromkeys(change.captions) if caption.text not in item.captions]
+        """It must hold whichever of the input's past captions the data has by then, since *Save as* writes there."""
+        item, last = self.items[change.item], self.entries.get(change.item, {})
+        texts = [caption.text for caption in change.captions]
+        past = [text for name in ("captions", "model_captions", "withdrawn") for text in last.get(name, ())]
+        untouched = set(item.captions).difference(past)
+        new = [caption for caption in dict.fromkeys(change.captions) if caption.text not in untouched]
+        in_text_files = [sidecar_text([caption.text]).strip() for caption in new]
+        withdrawn = dict.fromkeys([*item.captions, *item.model_captions, *past, *in_text_files])
         return {
             "id": item.id,
             "split": item.split,
             "revision": change.revision + 1,
             "captions": [text for text, by_model in new if not by_model],
             "model_captions": [text for text, by_model in new if by_model],
-            "withdrawn": [text for text in (*item.captions, *item.model_captions) if text not in texts],
+            "withdrawn": [text for text in withdrawn if text not in texts],
             **({"content": content} if content else {}),
             **({"emptied": True} if self.captions(change.item) and not change.captions else {}),
+            **{name: last[name] for name in _LASTING_NOTES if name in last},
             **change.notes,
         }
 
@@ -146,16 +151,9 @@ class Answers:
         write_file(log, self._lines(log, self.entries))
         return log
 
-    def _append(self, line: bytes) -> None:
-        with self.log.open("ab+") as stream:
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1))
-            if stream.read(1) not in (b"", b"\n"):
-                stream.seek(0)
-                whole, newline, last = stream.read().rpartition(b"\n")
-                if is_cut_short(last.decode(errors="replace")):
-                    stream.truncate(len(whole + newline))
-                else:
-                    line = b"\n" + line
-            stream.write(line)
-            stream.flush()
-            os.fsync(stream.fileno())
+    def _append(self, lines: bytes) -> None:
+        end = self._file.content.rfind(b"\n") + 1
+        if is_cut_short(self._file.content[end:].decode(errors="replace")):
+            self._file.append(lines, start=end)
+        else:
+            self._file.append(b"\n" + lines)

@@ -5,23 +5,24 @@ import io
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from captioner.web.local_server import as_json_text, new_app, read_body
 from captioner.web.review_advisor import Advisor
 from captioner.web.review_answers import Answers, Caption, Change, StaleAnswerError
-from captioner.web.review_replacing import undoable
+from captioner.web.review_replacing import last_replaced
 from captioner.web.review_tools import add_tools
 from captioner.web.review_training import Training
+from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.tables.table import checked_caption
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from modeling_captioning.media import MediaError
 
 Filter = Literal["to_do", "doubtful", "answered", "skipped", "all"]
-_LISTED, _MOST_BYTES = 30, 2**20
+_LISTED, _IN_GRID, _MOST_BYTES = 30, 24, 2**20
 _PICTURE_SIDE, _CLIP_SIDE, _FRAMES, _FRAME_MILLISECONDS = 1280, 480, 16, 250
 
 
@@ -48,7 +49,7 @@ class Lists:
             waiting = self.to_do()
             return [index for index in self.advisor.order if index in waiting]
         if kind == "doubtful":
-            return [index for index in list(self.advisor.doubtful) if index not in entries]
+            return [index for index in list(self.advisor.doubtful) if not self.answers.is_checked(index)]
         if kind == "all":
             return range(len(self._texts))
         settled = sorted(index for index, entry in entries.items() if not entry.get("emptied"))
@@ -85,7 +86,7 @@ class Lists:
             + sum(not all(by_model for _, by_model in self.answers.captions(index)) for index in entries),
             "offered": len(offered),
             "taken": sum(not entry["captions"] for entry in offered),
-            "undoable": len(undoable(self.answers)),
+            "undoable": len(last_replaced(self.answers)[0]),
         }
 
 
@@ -94,11 +95,11 @@ def review_app(
     advisor: Advisor,
     command: Callable[[], str],
     training: Training | None = None,
-    caption_extension: str | None = None,
+    read_options: ReadOptions | None = None,
 ) -> FastAPI:
     app, lists = new_app("Captioner review", "review", openapi_url=None), Lists(answers, advisor)
 
-    add_tools(app, answers, advisor, lists.to_do, training, caption_extension)
+    add_tools(app, answers, training, read_options or ReadOptions())
 
     def known(index: int) -> int:
         if not 0 <= index < len(answers.items):
@@ -135,14 +136,22 @@ def review_app(
     @app.get("/api/items/{index}")
     def item(index: int) -> dict[str, Any]:
         own, poor = answers.items[known(index)], advisor.doubtful.get(index, ())
-        captions = [caption._asdict() | {"doubtful": caption.text in poor} for caption in answers.captions(index)]
-        return {
-            "index": index,
-            "id": own.id,
-            "split": own.split,
-            "revision": answers.revision(index),
-            "captions": captions,
-        }
+        revision = answers.revision(index)  # Read first: a save in between must make it stale.
+        captions = [
+            {"text": text, "by_model": by_model, "doubtful": text in poor or answers.origin(index, text) in poor}
+            for text, by_model in answers.captions(index)
+        ]
+        return {"index": index, "id": own.id, "split": own.split, "revision": revision, "captions": captions}
+
+    @app.get("/api/grid")
+    def grid(drafted: Annotated[tuple[str, ...], Query()] = ()) -> dict[str, Any]:
+        """The `drafted` ids, and then the least sure of the captions that are ready. Asking sets the model to work."""
+        waiting, suggested = lists.to_do(), advisor.caption_the_rest()
+        ready = sorted(filter(waiting.__contains__, suggested), key=lambda index: suggested[index]["confidence"] or 0)
+        first = [index for index, own in enumerate(answers.items) if own.id in drafted] if drafted else []
+        shown = islice(dict.fromkeys(first + ready), _IN_GRID)
+        cells = [item(index) | {"suggestion": suggested.get(index, {})} for index in shown]
+        return {"cells": cells, "ready": len(ready), "to_do": len(waiting), "is_working": advisor.is_captioning}
 
     @app.put("/api/items/{index}")
     async def save(index: int, request: Request) -> dict[str, Any]:

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator
 from typing import Annotated
 
+import xxhash
 from pydantic import BaseModel, Field
 
-from captioner.web.review_answers import Answers, Caption, Change
+from captioner.web.review_answers import Answers, Caption, Change, StaleAnswerError
+from dataset_scripts.readers.caption_log import Entry
 from dataset_scripts.tables.table import checked_caption
 
 
@@ -23,9 +25,9 @@ class Replacement(BaseModel):
         return re.compile(opening + re.escape(self.find) + closing, 0 if self.match_case else re.IGNORECASE)
 
 
-def changes_of(answers: Answers, asked: Replacement) -> Iterator[tuple[Change, list[Caption]]]:
-    """Each with the captions as they are. A model's caption stays a model's, since nobody has checked it."""
-    pattern = asked.pattern()
+def changes_of(answers: Answers, asked: Replacement) -> Iterator[Change]:
+    """A model's caption stays a model's. The log keeps the old captions, so undoing outlives the server."""
+    pattern, moment = asked.pattern(), time.time_ns() // 1000
 
     def replaced(text: str) -> str:
         new = pattern.sub(lambda _: asked.replace, text)
@@ -36,32 +38,43 @@ def changes_of(answers: Answers, asked: Replacement) -> Iterator[tuple[Change, l
     for index in range(len(answers.items)):
         revision, old = answers.revision(index), answers.captions(index)
         if (new := [Caption(replaced(text), by_model) for text, by_model in old]) != old:
-            yield Change(index, revision, [caption for caption in new if caption.text]), old
+            origins = answers.entries.get(index, {}).get("origins", {}) | {
+                now.text: answers.origin(index, then.text) for then, now in zip(old, new, strict=True) if now != then
+            }
+            unchecked = not answers.is_checked(index)
+            notes = {"replaced_at": moment, "before": old, "origins": origins, "unchecked": unchecked}
+            yield Change(index, revision, [caption for caption in new if caption.text], notes)
 
 
-def replace_all(answers: Answers, asked: Replacement) -> int:
-    """The log keeps the old captions, so undoing outlives the server."""
-    moment = time.time_ns() // 1000
-    changes = [
-        change._replace(notes={"replaced_at": moment, "before": [list(caption) for caption in old]})
-        for change, old in changes_of(answers, asked)
-    ]
+def digest_of(changes: list[Change]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr([(one.item, one.revision, one.captions) for one in changes]).encode())
+
+
+def replace_all(answers: Answers, asked: Replacement, previewed: str) -> int:
+    """Makes exactly the changes of the preview with that digest, and so makes them once."""
+    changes = list(changes_of(answers, asked))
+    if digest_of(changes) != previewed:
+        raise StaleAnswerError
     answers.save_all(changes)
     return len(changes)
 
 
-def undoable(answers: Answers) -> list[int]:
-    """The inputs of the last replacement that nobody has changed since."""
+def last_replaced(answers: Answers) -> tuple[dict[int, Entry], int]:
+    """The entries of the last replacement that nobody has changed since, and how many others it had."""
     entries = answers.entries
-    last = max((entry.get("replaced_at", 0) for entry in entries.values()), default=0)
-    return [index for index, entry in entries.items() if entry.get("replaced_at") == last] if last else []
+    last = max((entry["replaced_at"] for entry in entries.values() if "replaced_at" in entry), default=0)
+    replaced = {index: entry for index, entry in entries.items() if entry.get("replaced_at") == last}
+    undoable = {index: entry for index, entry in replaced.items() if "before" in entry}
+    return undoable, len(replaced) - len(undoable)
 
 
-def undo(answers: Answers) -> int:
-    entries = answers.entries
+def undo(answers: Answers) -> dict[str, int]:
+    undoable, kept = last_replaced(answers)
+    if not undoable:
+        raise ValueError("There is nothing to undo. Only the last replacement can be undone, and only once.")
     changes = [
-        Change(index, entries[index]["revision"], [Caption(*pair) for pair in entries[index]["before"]])
-        for index in undoable(answers)
+        Change(index, one["revision"], list(map(Caption._make, one["before"])), {"unchecked": one.get("unchecked")})
+        for index, one in undoable.items()
     ]
     answers.save_all(changes)
-    return len(changes)
+    return {"count": len(changes), "kept": kept}

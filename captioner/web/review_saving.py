@@ -2,17 +2,18 @@
 
 import csv
 import io
+import json
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from caption_common.atomic import write_file
-from captioner.predictions.outputs import is_filled, sidecar_path
+from captioner.predictions.outputs import sidecar_path, sidecar_text, write_sidecar
 from captioner.predictions.xmp_sidecars import XmpSidecars
 from captioner.web.review_answers import Answers, Caption
 from dataset_scripts.cache.location import cache_root
+from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.readers.marks import MARK_COLUMN, Mark, short_digest
-from dataset_scripts.readers.sidecar_marks import add_mark
 from dataset_scripts.tables.formulas import file_cell, text_cell
 
 _SOME_MODEL = short_digest("review")  # The log does not say which one wrote a caption.
@@ -29,43 +30,58 @@ def as_table(answers: Answers) -> bytes:
     return text.getvalue().encode("utf-8-sig", "replace")
 
 
-def as_text_files(answers: Answers, overwrite: bool, extension: str | None) -> Counter[str]:
+def as_text_files(answers: Answers, overwrite: bool, options: ReadOptions) -> Counter[str]:
     captioned = _captioned(answers)
-    owners = Counter(sidecar_path(file, extension) for file in captioned)
+    owners = Counter(sidecar_path(file, options.caption_extension) for file in captioned)
 
-    def write(file: str, captions: list[Caption]) -> bool:
-        if owners[path := sidecar_path(file, extension)] > 1:
+    def write(file: str, captions: list[Caption], wrote: list[str]) -> str | None:
+        if owners[path := sidecar_path(file, options.caption_extension)] > 1:
             raise ValueError(f"{path} would be the text file of several pictures. Rename one of them.")
-        if is_filled(path) and not overwrite:
-            return False
-        lines = [Caption(" ".join(text.splitlines()), by_model) for text, by_model in captions]
-        if by_model := [line.text for line in lines if line.by_model]:
-            add_mark(path, Path(file), Mark.of(_SOME_MODEL, by_model))
-        write_file(path, "".join(line.text + "\n" for line in lines), durable=False)
-        return True
+        captions = captions[:1] if options.text_files == "whole" else captions
+        texts = [caption.text for caption in captions]
+        if path.is_file() and path.read_text("utf-8", "replace").strip() == "\n".join(texts):
+            return "".join(wrote)  # It is left alone, with its line breaks, and stays whose it was.
+        by_model = [caption.text for caption in captions if caption.by_model]
+        mark = Mark.of(_SOME_MODEL, by_model) if by_model else None
+        return sidecar_text(texts) if write_sidecar(path, file, texts, mark, overwrite, wrote) else None
 
-    return _for_each(captioned, write)
+    return _for_each(captioned, write, answers.workplace / "text_files.json")
 
 
 def as_xmp(answers: Answers, overwrite: bool) -> Counter[str]:
     """A picture has one description, which is its first caption."""
-    sidecars = XmpSidecars(list(captioned := _captioned(answers)), overwrite, adobe_names=False)
+    is_described = XmpSidecars([], overwrite=False, adobe_names=False).has
+    captioned = {file: captions for file, captions in _captioned(answers).items() if captions or is_described(file)}
+    sidecars = XmpSidecars(list(captioned), overwrite, adobe_names=False)
 
-    def write(file: str, captions: list[Caption]) -> bool:
-        if sidecars.has(file):
-            return False
-        sidecars.write(file, captions[0].text, _SOME_MODEL if captions[0].by_model else None)
-        return True
+    def write(file: str, captions: list[Caption], wrote: list[str]) -> str | None:
+        text, by_model = captions[0] if captions else Caption("", False)
+        return text if sidecars.write(file, text, _SOME_MODEL if by_model else None, wrote) else None
 
-    return _for_each(captioned, write)
+    return _for_each(captioned, write, answers.workplace / "xmp_sidecars.json")
 
 
 def _captioned(answers: Answers) -> dict[str, list[Caption]]:
-    found = {item.file: captions for index, item in enumerate(answers.items) if (captions := answers.captions(index))}
+    """With the pictures whose captions were all removed, since those may be in their files still."""
+    found = {
+        item.file: captions
+        for index, item in enumerate(answers.items)
+        if (captions := answers.captions(index)) or answers.entries.get(index, {}).get("withdrawn")
+    }
     if any(Path(file).is_relative_to(cache_root()) for file in found):
         raise ValueError("These pictures lie inside a table or an archive, where no file can be put. Save a table.")
     return found
 
 
-def _for_each(captioned: dict[str, list[Caption]], write: Callable[[str, list[Caption]], bool]) -> Counter[str]:
-    return Counter("written" if write(file, captions) else "kept" for file, captions in captioned.items())
+def _for_each(captioned: dict[str, list[Caption]], write: Callable[..., str | None], record: Path) -> Counter[str]:
+    """`write` gives the text that it wrote, or None if it kept a person's. By the `record`, it knows its own again."""
+    wrote = json.loads(record.read_bytes()) if record.exists() else {}
+    counts: Counter[str] = Counter()
+    try:
+        for file, captions in captioned.items():
+            text = write(file, captions, [wrote.get(file, "")])
+            counts["kept" if text is None else "written"] += 1
+            wrote[file] = text or ""
+    finally:
+        write_file(record, json.dumps(wrote))
+    return counts

@@ -57,7 +57,7 @@ def review(
             training = Training(answers, {"data": sources, **read_options}, _free_folder)
             with Advisor(answers, pipe, args.decoding(), training, keeps_model=any(args.sources())) as advisor:
                 logger.info("Answers go to %s, which holds %d. Ctrl+C stops the review.", log, len(answers.entries))
-                app = review_app(answers, advisor, command, training, read_options.get("caption_extension"))
+                app = review_app(answers, advisor, command, training, ReadOptions(**read_options))
                 on_ready(address_of(listener))
                 run_until_stopped(app, listener)
         if training.is_running:

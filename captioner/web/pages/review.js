@@ -1,17 +1,15 @@
-import { PATIENCE, api, byId, element, say } from "./review-shared.js";
+import { api, byId, element, say } from "./review-shared.js";
+import { answerOf, captionRows, hasOwnWords, keepDraft, saveAnswer, skipAnswer, withDraft } from "./review-store.js";
 import "./review-tools.js";
 
 const box = byId("new");
 const earlier = []; // The inputs shown before this one.
 let item = null;
-let log = "";
 let model = null; // The trained one that the suggestions come from.
 let suggestions = [];
 let isChecking = false;
 let isBusy = false;
 let isLeaving = false; // What is typed meanwhile is meant for the next picture.
-// What is not saved yet: the new caption, the suggestion that was put there, and each edit by the text that it replaces.
-let draft = null;
 
 // One action at a time, so that a held key cannot answer for a picture that is not yet shown.
 async function act(action) {
@@ -38,7 +36,7 @@ const leave = (action) => act(async () => {
     caret.original = undefined;
   } finally {
     isLeaving = false;
-    if (item && box.value) keepDraft({ added: [draft.added, box.value].filter(Boolean).join(" ") });
+    if (item && box.value) keepDraft(item, { added: [item.draft.added, box.value].filter(Boolean).join(" ") });
     showFields();
     const again = captionFields().find(({ dataset }) => dataset.original === caret.original);
     (again ?? box).focus();
@@ -46,27 +44,13 @@ const leave = (action) => act(async () => {
   }
 });
 
-const emptyDraft = () => ({ added: "", taken: null, edits: [] });
-const draftKey = () => JSON.stringify([log, item.split, item.id]);
-const storedDraft = () => JSON.parse(sessionStorage.getItem(draftKey()) ?? localStorage.getItem(draftKey()));
-
-// The tab's own copy is safe from other tabs, and the browser's outlives the tab.
-function keepDraft(changes) {
-  const last = JSON.stringify(draft);
-  draft = { ...draft, ...changes };
-  for (const storage of [sessionStorage, localStorage]) {
-    if (draft.added || draft.edits.length) storage.setItem(draftKey(), JSON.stringify(draft));
-    else if (storage.getItem(draftKey()) === last) storage.removeItem(draftKey());
-  }
-}
-
 async function refreshStatus() {
   const status = await api("status");
   const { counts, progress, command, notices } = status;
   dispatchEvent(new CustomEvent("status", { detail: status }));
   if (item && model !== status.model) loadSuggestions(item);
   model = status.model;
-  [log, isChecking] = [status.log, progress.checked < progress.to_check];
+  isChecking = progress.checked < progress.to_check;
   const number = (name) => counts[name].toLocaleString("en");
   for (const option of byId("filter").options) option.textContent = `${option.dataset.name} (${number(option.value)})`;
   const captioned = counts.all - counts.to_do - counts.skipped;
@@ -75,7 +59,7 @@ async function refreshStatus() {
     `${captioned.toLocaleString("en")} of ${number("all")} have a caption. ` +
     `You have typed ${number("typed")}, accepted ${number("accepted")} and skipped ${number("skipped")}.`;
   byId("command").textContent = command;
-  const lines = [`Answers are saved in ${log}.`, ...notices];
+  const lines = [`Answers are saved in ${status.log}.`, ...notices];
   if (progress.ranked < progress.to_rank) lines.push(`Choosing the order: ${progress.ranked} of ${progress.to_rank} seen.`);
   if (isChecking) lines.push(`Checking captions: ${progress.checked} of ${progress.to_check}.`);
   byId("background").textContent = lines.join(" ");
@@ -89,7 +73,7 @@ async function following(after) {
 }
 
 async function show(index, isBack = false) {
-  const next = index === undefined ? null : await api(`items/${index}`);
+  const next = index === undefined ? null : withDraft(await api(`items/${index}`));
   if (!next && isLeaving && box.value) return say("This list has no more pictures, so what you typed is still here.", true);
   if (item && item.index !== index && !isBack) earlier.push(item.index);
   item = next;
@@ -103,7 +87,6 @@ async function show(index, isBack = false) {
     byId("picture").removeAttribute("src"); // Or the last picture would stay while this one loads.
     byId("picture").src = `media/${item.index}`;
     byId("name").textContent = item.split === "train" ? item.id : `${item.id} (${item.split})`;
-    draft = storedDraft() ?? emptyDraft();
     if (!isLeaving) showFields();
     loadSuggestions(item);
   }
@@ -120,31 +103,12 @@ async function showList() {
 }
 
 const captionFields = () => [...byId("captions").querySelectorAll("textarea")];
-const isToReplace = ({ doubtful }) => doubtful && byId("filter").value === "doubtful";
-
-// The stored captions as the draft has them. An edit outlasts its caption, which another tab may have changed.
-function editedCaptions() {
-  const edits = new Map(draft.edits);
-  const stored = item.captions.map((caption) => ({ ...caption, value: edits.get(caption.text) ?? caption.text }));
-  const isLeftOver = ([text, value]) => value.trim() && !stored.some((one) => one.text === text || one.text === value.trim());
-  return [...stored, ...draft.edits.filter(isLeftOver).map(([text, value]) => ({ text, value }))];
-}
+const isAmongDoubtful = () => byId("filter").value === "doubtful";
 
 function showFields() {
   if (!item) return;
-  const rows = editedCaptions().map((caption) => {
-    const { text, value, by_model, doubtful } = caption;
-    const field = element("textarea", { value, rows: 1, dir: "auto", ariaLabel: "A caption" });
-    field.dataset.original = text;
-    field.oninput = () => keepDraft({ edits: [...new Map(draft.edits).set(text, field.value)].filter(([old, now]) => old !== now) });
-    const doubt = `May not fit the picture.${isToReplace(caption) ? " A new caption replaces it." : ""}`;
-    const notes = [value !== text && element("span", { textContent: "Your change is not saved. ", className: "alarm" }),
-                   by_model && element("span", { textContent: "Written by a model. " }),
-                   doubtful && element("span", { textContent: doubt, className: "alarm" })];
-    return element("li", {}, field, element("div", { className: "faint" }, ...notes.filter(Boolean)));
-  });
-  byId("captions").replaceChildren(...rows);
-  box.value = draft.added;
+  byId("captions").replaceChildren(...captionRows(item, isAmongDoubtful()));
+  box.value = item.draft.added;
 }
 
 async function loadSuggestions(own) {
@@ -172,56 +136,33 @@ function showSuggestions() {
   byId("suggestions").replaceChildren(...rows);
 }
 
-const chosen = () => suggestions.findIndex(({ text }) => text === draft.taken && text === draft.added);
-const holdsOwnWords = () => box.value !== "" && box.value !== draft.taken;
+const chosen = () => suggestions.findIndex(({ text }) => text === item.draft.taken && text === item.draft.added);
+const holdsOwnWords = () => box.value !== "" && box.value !== item.draft.taken;
 
 function choose(place) {
   if (!suggestions.length || isLeaving) return;
   const text = suggestions[Math.min(suggestions.length - 1, place)]?.text ?? "";
-  keepDraft({ taken: text });
+  keepDraft(item, { taken: text });
   box.focus();
   box.select();
   document.execCommand("insertText", false, text); // Unlike setting the value, this can be undone.
 }
 
-// A caption is the model's if it was taken from the model, and is unchanged.
-function answer() {
-  const added = draft.added.trim();
-  const kept = editedCaptions().filter((one) => !(added && isToReplace(one) && one.value === one.text));
-  const captions = kept.map(({ text, value, by_model }) => [value, Boolean(by_model) && value.trim() === text]);
-  return [...captions, [added, added === draft.taken?.trim()]].filter(([text]) => text.trim());
-}
-
-async function put(captions) {
-  const body = JSON.stringify({ id: item.id, revision: item.revision, captions, suggested_by: suggestions[0]?.model });
-  const request = { method: "PUT", headers: { "Content-Type": "application/json" }, body, signal: AbortSignal.timeout(PATIENCE) };
-  say(`Saving ${item.id}…`);
-  try {
-    item = await api(`items/${item.index}`, request);
-  } catch (error) {
-    if (error.status === 409) {
-      const current = await api(`items/${item.index}`).catch(() => item);
-      if (current.id === item.id) item = current;
-    }
-    throw error.status ? error : new Error(`Not saved. ${error.message}`);
-  }
-  refreshStatus().catch(() => {});
-}
-
 async function save(andGoOn) {
-  const captions = answer();
+  const captions = answerOf(item, isAmongDoubtful());
   if (!captions.length && !item.captions.length) return say("Type a caption, take a suggestion with ↓, or skip with Alt+↓.", true);
-  await put(captions);
-  keepDraft(emptyDraft());
+  say(`Saving ${item.id}…`);
+  await saveAnswer(item, captions, suggestions[0]?.model);
   await finish(`Saved ${item.id}.`, andGoOn);
 }
 
 async function skip() {
-  if (!item.captions.length) await put([]);
-  await finish(`Skipped ${item.id}.${draft.added || draft.edits.length ? " What you typed is kept, but not saved." : ""}`, true);
+  await skipAnswer(item);
+  await finish(`Skipped ${item.id}.${hasOwnWords(item) ? " What you typed is kept, but not saved." : ""}`, true);
 }
 
 async function finish(outcome, andGoOn) {
+  refreshStatus().catch(() => {});
   say(outcome);
   if (andGoOn) await goOn().catch((error) => say(`${outcome} The next picture cannot be shown. ${error.message}`, true));
 }
@@ -261,7 +202,7 @@ document.addEventListener("keydown", (event) => {
 
 box.oninput = () => {
   if (isLeaving) return;
-  keepDraft({ added: box.value, ...(!box.value && { taken: null }) });
+  keepDraft(item, { added: box.value, ...(!box.value && { taken: null }) });
   if (suggestions.length) showSuggestions();
 };
 byId("save").onclick = () => leave(() => save(true));
@@ -293,7 +234,7 @@ addEventListener("answers-changed", () => act(async () => {
   await refreshStatus();
   if (byId("single-view").hidden) return;
   const isAnswered = item && byId("filter").value === "to_do" && (await api(`items/${item.index}`)).revision !== item.revision;
-  await (item && !isAnswered ? show(item.index) : showFirst());
+  await (item && (!isAnswered || hasOwnWords(withDraft(item))) ? show(item.index) : showFirst());
   box.focus();
 }));
 setInterval(() => poll().catch(() => {}), 3000);

@@ -58,7 +58,7 @@ def test_a_second_tab_cannot_overwrite_an_answer_unseen(review):
         assert review("PUT", path, answer | change).status == status
     assert len(review.log.read_text().splitlines()) == 1
     assert [own["id"] for own in review("GET", "/api/items?search=FIRST+the").json["items"]] == ["d.png"]
-    with pytest.raises(FileExistsError, match="Another review"), Answers([], review.log):
+    with pytest.raises(FileExistsError, match="another run is writing"), Answers([], review.log):
         pass
 
 
@@ -71,6 +71,15 @@ def test_half_a_line_from_a_kill_loses_nothing_else(photos, tmp_path):
     assert load_captions(log)["train"]["captions"][:] == [["the first"], ["the second"]]
     with pytest.raises(ValueError, match="line 1"), Answers(items, photos / "captions.csv"):
         pass
+
+
+def test_a_log_that_is_edited_during_the_review_is_not_written_over(review):
+    answer = {"id": "d.png", "revision": 0, "captions": [["the first", False]]}
+    review("PUT", path := f"/api/items/{review.index['d.png']}", answer)
+    review.log.write_text(edited := review.log.read_text().replace("the first", "mended in an editor"))
+    refusal = review("PUT", path, answer | {"revision": 1})
+    assert refusal.status == 507 and "start the review again" in refusal.json["detail"]
+    assert review.log.read_text() == edited
 
 
 def answered(folder, log, **captions):

@@ -1,13 +1,19 @@
 """In a browser: the page neither loses a word nor gives one to the wrong picture or author."""
 
+import shutil
 import threading
 
 import pytest
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
 
-from captioner.web.review_answers import Caption, Change
+from captioner.web.review_answers import Answers, Caption, Change
+from captioner.web.reviewing import _inputs
+from dataset_scripts import load_captions
 
 BOX, OLD = "#new", "#captions textarea"
+FIELDS = """[...document.querySelectorAll("#cells > li")]
+  .filter((cell) => cell.querySelector("label").textContent.trim() === arguments[0])
+  .flatMap((cell) => [...cell.querySelectorAll("textarea")])"""
 
 
 class Page:
@@ -33,6 +39,32 @@ class Page:
         self.browser.switch_to.active_element.send_keys(*keys)
         if until:
             self.wait_for(lambda: until in self.text("#message"))
+
+    def switch(self, view):
+        self.all(f"[value={view}]")[0].click()
+
+    def open_grid(self):
+        self.wait_for(lambda: self.review("GET", "/api/grid").json["is_working"] is False)
+        self.open("d.png")
+        self.switch("grid")
+        self.wait_for(lambda: self.all("#cells li"))
+
+    def cell(self, name):
+        """The texts in the grid's cell for that picture."""
+        return self.browser.execute_script(f"return {FIELDS}.map((field) => field.value)", name)
+
+    def correct(self, name, text):
+        self.browser.execute_script(f"return {FIELDS}.at(-1)", name).send_keys(Keys.CONTROL, "a", Keys.NULL, text)
+
+    def click(self, selector, until):
+        self.all(selector)[0].click()
+        self.wait_for(lambda: until in self.text("#message"))
+
+    def preview(self, find, replacement):
+        self.switch("replace")
+        for selector, text in [("#replacement", replacement), ("#find", find)]:
+            self.all(selector)[0].send_keys(Keys.CONTROL, "a", Keys.NULL, text)
+        self.wait_for(lambda: self.all("#replace-all:enabled") and replacement in self.text("#changes"))
 
     def saved(self, name):
         return self.review.answers.captions(self.review.index[name])
@@ -140,3 +172,132 @@ def test_the_header_searches_captions_from_any_list_and_skips_nothing(page, revi
     page.open("d.png")
     page.all("#filter")[0].send_keys(Keys.ALT, Keys.DOWN)
     assert not page.text("#message") and not review.log.exists()
+
+
+def test_cells_that_are_corrected_in_two_tabs_show_both_texts_and_the_second_save_works(page, browser):
+    names, first = ["d.png", "e.png"], browser.current_window_handle
+    page.open_grid()
+    browser.switch_to.new_window("tab")
+    second = browser.current_window_handle
+    page.open_grid()
+    for tab, word in [(second, "mine"), (first, "theirs")]:
+        browser.switch_to.window(tab)
+        for name in names:
+            page.correct(name, f"{word} of {name}")
+    page.click("#accept", until="Saved 5 answers")
+    others = page.saved("f.png")
+    browser.switch_to.window(second)
+    page.click("#accept", until="Not saved")
+    assert all(name in page.text("#message") for name in names)
+    both = [[f"theirs of {name}", f"mine of {name}"] for name in names]
+    assert [page.cell(name) for name in names] == both and not page.cell("f.png")
+    page.click("#accept", until="Saved 2 answers")
+    assert [page.saved(name) for name in names] == [[(text, False) for text in texts] for texts in both]
+    assert page.saved("f.png") == others
+
+
+def test_the_grid_and_one_at_a_time_share_one_draft(page):
+    page.open_grid()
+    page.correct("d.png", "from the grid")
+    page.switch("single")
+    page.wait_for(lambda: page.values(BOX) == ["from the grid"], seconds=10)
+    page.all(BOX)[0].send_keys(", and more")
+    page.switch("grid")
+    page.wait_for(lambda: page.cell("d.png") == ["from the grid, and more"])
+    page.switch("single")
+    page.wait_for(lambda: page.browser.switch_to.active_element.get_attribute("id") == "new")
+    page.press(Keys.ENTER, until="Saved d.png")
+    page.switch("grid")
+    page.wait_for(lambda: not page.cell("d.png"))
+    page.click("#accept", until="Saved 4 answers")
+    assert page.saved("d.png") == [("from the grid, and more", False)]
+
+
+def test_a_cell_with_unsaved_words_comes_back_after_another_tab_has_answered(page, review):
+    page.open_grid()
+    page.correct("e.png", "mine")
+    review.answers.save_all([Change(review.index["e.png"], 0, [Caption("theirs", False)])])
+    page.open_grid()
+    assert page.cell("e.png") == ["theirs", "mine"]
+    page.all("#cells textarea")[0].send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.BACKSPACE)
+    page.click("#accept", until="Saved 5 answers")
+    assert page.saved("e.png") == [("mine", False)]
+
+
+def test_replacing_and_undoing_leave_the_flags(page, review):
+    def flagged():
+        page.browser.get("about:blank")
+        page.browser.get(f"{review.url}#filter=doubtful")
+        page.wait_for(lambda: page.text("#name") or page.text("#empty"))
+        rows = page.all("#captions li")
+        return [value for value, row in zip(page.values(OLD), rows, strict=True) if "May not fit" in row.text]
+
+    (wrong,) = flagged()
+    for find, replacement in [("one", "thing"), ("thing", "object")]:
+        page.preview(find, replacement)
+        page.click("#replace-all", until="Changed")
+        assert flagged() == [wrong.removesuffix("one") + replacement]
+    page.switch("replace")
+    page.click("#undo", until="Restored")
+    assert flagged() == [wrong.removesuffix("one") + "thing"]
+
+
+def test_a_replacement_is_made_once_and_only_as_it_was_previewed(page, review, browser):
+    page.open("b.png")
+    page.preview("box", "red box")
+    # The pause lets the first click's work end.
+    ActionChains(browser).click(page.all("#replace-all")[0]).pause(0.4).click().pause(0.3).perform()
+    page.wait_for(lambda: "Changed" in page.text("#message"))
+    assert page.saved("b.png") == [("a red box", False)]
+
+    page.preview("box", "big box")
+    review.answers.save_all([Change(review.index["d.png"], 0, [Caption("a big box", False)])])
+    page.click("#replace-all", until="Nothing was changed")
+    page.wait_for(lambda: "2 pictures" in page.text("#matches"))
+    assert page.saved("b.png") + page.saved("d.png") == [("a red box", False), ("a big box", False)]
+
+
+def test_a_second_undo_does_not_take_back_a_part_of_an_earlier_replacement(page, review):
+    page.open("b.png")
+    for find, replacement, count in [("a", "the", "2 pictures"), ("box", "crate", "1 picture")]:
+        page.preview(find, replacement)
+        page.click("#replace-all", until=f"Changed the captions of {count}")
+    page.wait_for(page.all("#undo")[0].is_displayed)
+    page.click("#undo", until="Restored the captions of 1 picture.")
+    again = review("POST", "/api/replace/undo")  # As from a second tab.
+    assert again.status == 400 and "nothing to undo" in again.json["detail"]
+    assert [page.saved("a.png")[1].text, page.saved("b.png")[0].text] == ["the fine one", "the box"]
+    page.wait_for(lambda: not page.all("#undo")[0].is_displayed())
+
+
+@pytest.mark.parametrize(("button", "suffix"), [("#save-text", ".txt"), ("#save-xmp", ".png.xmp")])
+def test_captions_are_as_they_were_left_after_writing_files_and_a_restart(button, suffix, page, review, review_photos):
+    (review_photos / "captions.csv").unlink()
+    first = {"d.png": "a misteak", "e.png": "to be removed", "f.png": "two\nlines"}
+    review.answers.save_all([Change(review.index[name], 0, [Caption(text, False)]) for name, text in first.items()])
+    page.open("d.png")
+    page.switch("saving")
+    page.click(button, until="Wrote")
+    for name, keys in [("d.png", "no mistake"), ("e.png", Keys.BACKSPACE)]:
+        page.open(name)
+        page.all(OLD)[0].send_keys(Keys.CONTROL, "a", Keys.NULL, keys)
+        page.press(Keys.ENTER, until=f"Saved {name}")
+
+    left = {"d.png": ["no mistake"], "e.png": [], "f.png": ["two\nlines"]}
+    shutil.copyfile(review.log, later := review.log.with_name("later.review.jsonl"))
+    with Answers(_inputs([str(review_photos)], {}), later) as restarted:
+        shown = {item.id: [text for text, _ in restarted.captions(at)] for at, item in enumerate(restarted.items)}
+    trained_on = {row["id"]: row["captions"] for row in load_captions([review_photos, later])["train"]}
+    assert {name: shown[name] for name in left} == {name: trained_on.get(name, []) for name in left} == left
+
+    # The page brings its own files up to date, and leaves one that a person has changed.
+    changed = review_photos / f"b{suffix}"
+    changed.write_text(changed.read_text().replace("a box", "typed in an editor"))
+    page.switch("saving")
+    page.click(button, until="1 picture had a person's text")
+    in_files = {row["id"]: row["captions"] for row in load_captions(review_photos)["train"]}
+    assert [in_files.get(name, []) for name in ("b.png", "d.png", "e.png")] == [
+        ["typed in an editor"],
+        ["no mistake"],
+        [],
+    ]

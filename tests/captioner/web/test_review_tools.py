@@ -1,8 +1,12 @@
 """The review page's training, grid, find and replace, and saving."""
 
+import os
+import random
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
+import psutil
 import pytest
 
 import captioner
@@ -10,8 +14,10 @@ from captioner.web.review_advisor import Advisor
 from captioner.web.review_answers import Answers, Caption, Change
 from captioner.web.review_app import review_app
 from captioner.web.review_replacing import undo
+from captioner.web.review_saving import as_text_files
 from captioner.web.review_training import Training
 from captioner.web.reviewing import _free_folder, _inputs
+from dataset_scripts.readers.items import ReadOptions
 from tests.paths import ROOT
 
 
@@ -73,10 +79,16 @@ def test_replacing_is_previewed_and_can_be_undone_even_after_a_restart(review, b
 
     shutil.copyfile(review.log, later := review.log.with_name("later.review.jsonl"))
     with Answers(review.answers.items, later) as answers:
-        assert undo(answers) == 2 and {name: answers.captions(index) for name, index in review.index.items()} == before
+        assert undo(answers) == {"count": 2, "kept": 0}
+        assert {name: answers.captions(index) for name, index in review.index.items()} == before
     review.answers.save_all([Change(review.index["d.png"], 2, [Caption("changed since", False)])])
     press(browser, "#undo")
-    wait_for(lambda: text_of(browser, "message") == "Restored the captions of 1 picture.")
+    wait_for(
+        lambda: (
+            text_of(browser, "message")
+            == "Restored the captions of 1 picture. 1 picture had been changed since, and stayed so."
+        )
+    )
     assert (captions(review, "a.png"), captions(review, "d.png")) == (before["a.png"], [("changed since", False)])
 
 
@@ -89,7 +101,9 @@ def test_what_is_saved_reads_back_with_its_authors(kind, review, review_photos):
         (review_photos / "captions.csv").write_bytes(review("GET", "/captions.csv").content)
     else:
         assert review("POST", f"/api/save/{kind}").json == {"written": 4}
-        assert review("POST", f"/api/save/{kind}").json == {"kept": 4}
+        changed = review_photos / ("b.txt" if kind == "text" else "b.png.xmp")
+        changed.write_text(changed.read_text().replace("a box", "a crate"))
+        assert review("POST", f"/api/save/{kind}").json == {"written": 3, "kept": 1}
         assert review("POST", f"/api/save/{kind}?overwrite=true").json == {"written": 4}
         assert review("POST", f"/api/save/{kind}", Origin="http://other.example").status == 403
     rows = {
@@ -98,14 +112,61 @@ def test_what_is_saved_reads_back_with_its_authors(kind, review, review_photos):
     assert [rows[name] for name in ("b.png", *answered)] == [(["a box"], []), (["=mine, ü"], []), ([], ["a model's"])]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_answers_text_files_and_restarts_leaves_the_last_answers(seed, review_photos, tmp_path):
+    (review_photos / "captions.csv").unlink()
+    (review_photos / "a.txt").write_text("one\n")
+    chance, log, left = random.Random(seed), tmp_path / "x.review.jsonl", {"a.png": {"one"}, "b.png": set()}
+    for _ in range(8):
+        with Answers(_inputs([str(review_photos)], {}), log) as answers:
+            numbers = {item.id: index for index, item in enumerate(answers.items)}
+            assert {name: {text for text, _ in answers.captions(numbers[name])} for name in left} == left
+            for name in chance.choices([*left, None], k=5):
+                if name is None:
+                    as_text_files(answers, chance.random() < 0.5, ReadOptions())
+                    continue
+                texts = chance.sample(["one", "two", "three"], chance.randrange(3))
+                captions = [Caption(text, by_model=text == "three") for text in texts]
+                answers.save_all([Change(numbers[name], answers.revision(numbers[name]), captions)])
+                left[name] = set(texts)
+
+
+def test_a_description_keeps_its_paragraphs(review_photos, tmp_path):
+    (review_photos / "captions.csv").unlink()
+    (review_photos / "a.txt").write_text(description := "A kite.\n\nIt is red.\n")
+    with Answers(_inputs([str(review_photos)], {"text_files": "whole"}), tmp_path / "x.review.jsonl") as answers:
+        as_text_files(answers, True, ReadOptions(text_files="whole"))
+    assert (review_photos / "a.txt").read_text() == description
+
+
+# Python runs this as it starts. It holds the training at its third step, until that has been told to stop.
+HOLDS_A_STEP = """
+import itertools, pathlib, signal, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def hold(*_, steps=itertools.count(1)):
+    if next(steps) == 3:
+        pathlib.Path("held").touch()
+        deadline = time.monotonic() + 60
+        while not signal.getsignal(signal.SIGTERM).__self__.received and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+register_optimizer_step_post_hook(hold)
+"""
+
+
 def test_training_can_be_stopped_outlives_the_server_and_gives_the_suggestions(
     shapes, tiny_model_folder, tiny_backbone, run_app, browser, tmp_path, monkeypatch, wait_for
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "site").mkdir()
+    (hook := tmp_path / "site" / "sitecustomize.py").write_text(HOLDS_A_STEP)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{hook.parent}")
+    # As on Windows, where a signal from another process cannot be handled.
+    monkeypatch.setattr(psutil.Process, "send_signal", lambda process, _: process.kill())
     (photos := tmp_path / "photos").mkdir()
-    for number, file in enumerate(shapes["train"]["file"][:14]):
-        shutil.copyfile(file, photos / f"{number}.png")
+    for number, file in enumerate(shapes["train"]["file"][:18]):
+        shutil.copyfile(file, photos / f"holiday-{number}.png")
     settings = {
         "data": ["photos"],
         "backbone": tiny_backbone,
@@ -113,7 +174,12 @@ def test_training_can_be_stopped_outlives_the_server_and_gives_the_suggestions(
         "max_steps": 30,
         "learning_rate": 0.03,
     }
-    settings |= {"architecture": {"embedding_size": 12, "hidden_size": 16}, "uncaptioned": 0}
+    settings |= {"architecture": {"embedding_size": 12, "hidden_size": 16}}
+
+    def files_that_name_a_picture():
+        files = filter(Path.is_file, (tmp_path / "my-captioner").rglob("*"))
+        names = (b"holiday-", b"\x89PNG", b"JFIF", b"base64,", b".review.jsonl", os.fsencode(tmp_path))
+        return [(file.name, name) for file in files for name in names if name in file.read_bytes()]
 
     def open_review(stack):
         answers = stack.enter_context(Answers(_inputs(["photos"], {}), tmp_path / "photos.review.jsonl"))
@@ -129,12 +195,19 @@ def test_training_can_be_stopped_outlives_the_server_and_gives_the_suggestions(
         assert not browser.find_element("id", "train").is_enabled()
         answers.save_all([Change(index, 0, [Caption("my own words", False)]) for index in range(12)])
         wait_for(browser.find_element("id", "train").is_enabled)
-        for button, news in [("train", "Training my-captioner"), ("stop", "stopped before"), ("resume", "Training my")]:
-            press(browser, f"#{button}")
-            wait_for(lambda news=news: news in text_of(browser, "advice"))
+        press(browser, "#train")
+        wait_for(lambda: "Training my-captioner" in text_of(browser, "advice") and (tmp_path / "held").exists(), 180)
+        press(browser, "#stop")
+        wait_for(lambda: "stopped before" in text_of(browser, "advice"))
+        assert [one.name for one in tmp_path.glob("my-captioner/checkpoints/*/checkpoint-*")] == ["checkpoint-3"]
+        assert not files_that_name_a_picture()
+        hook.unlink()
+        press(browser, "#resume")
+        wait_for(lambda: "Training my" in text_of(browser, "advice"))
     with ExitStack() as stack:
-        open_review(stack)
-        wait_for(lambda: text_of(browser, "advice") == "The suggestions come from my-captioner.")
+        log = open_review(stack).workplace / "training.log"
+        wait_for(lambda: text_of(browser, "advice") == "The suggestions come from my-captioner.", 180)
+        assert "checkpoint-3" in log.read_text() and not files_that_name_a_picture()
         assert "learnt from nothing" in text_of(browser, "headline")
         wait_for(lambda: text_of(browser, "suggestions").startswith("my own words"))
         press(browser, "#suggestions button")

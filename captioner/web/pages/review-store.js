@@ -1,0 +1,84 @@
+// What every view knows of an input: its stored captions, their revision, and one draft of what is not saved yet.
+import { PATIENCE, api, element } from "./review-shared.js";
+
+let log = "";
+addEventListener("status", ({ detail }) => (log = detail.log));
+
+// The new caption, the suggestion that was put there, and each edit by the text that it replaces.
+const emptyDraft = () => ({ added: "", taken: null, edits: [], isSkipped: false });
+const draftKey = (item) => JSON.stringify([log, item.split, item.id]);
+const storedDraft = (key) => JSON.parse(sessionStorage.getItem(key) ?? localStorage.getItem(key));
+
+export const withDraft = (item) => ({ ...item, draft: storedDraft(draftKey(item)) ?? emptyDraft() });
+export const hasOwnWords = ({ draft }) => Boolean(draft.edits.length || (draft.added && draft.added !== draft.taken));
+
+// The tab's own copy is safe from other tabs, and the browser's outlives the tab.
+export function keepDraft(item, changes) {
+  const [key, last] = [draftKey(item), JSON.stringify(item.draft)];
+  const draft = Object.assign(item.draft, { isSkipped: false }, changes);
+  for (const storage of [sessionStorage, localStorage]) {
+    if (draft.added || draft.edits.length) storage.setItem(key, JSON.stringify(draft));
+    else if (storage.getItem(key) === last) storage.removeItem(key);
+  }
+}
+
+export function draftedIds() {
+  const isWaiting = (draft) => !draft.isSkipped && hasOwnWords({ draft });
+  const isDraft = (key) => ["train", "validation", "test"].some((split) => key.startsWith(JSON.stringify([log, split]).slice(0, -1)));
+  const keys = Object.keys({ ...sessionStorage, ...localStorage }).filter(isDraft);
+  return keys.filter((key) => isWaiting(storedDraft(key))).map((key) => JSON.parse(key)[2]);
+}
+
+// The stored captions as the draft has them. An edit outlasts its caption, which another tab may have changed.
+function editedCaptions({ captions, draft }) {
+  const edits = new Map(draft.edits);
+  const stored = captions.map((caption) => ({ ...caption, value: edits.get(caption.text) ?? caption.text }));
+  const isLeftOver = ([text, value]) => value.trim() && !stored.some((one) => one.text === text || one.text === value.trim());
+  return [...stored, ...draft.edits.filter(isLeftOver).map(([text, value]) => ({ text, value }))];
+}
+
+export function captionRows(item, replacesDoubtful = false) {
+  return editedCaptions(item).map(({ text, value, by_model, doubtful }) => {
+    const field = element("textarea", { value, rows: 1, dir: "auto", ariaLabel: "A caption" });
+    field.dataset.original = text;
+    field.oninput = () => keepDraft(item, { edits: [...new Map(item.draft.edits).set(text, field.value)].filter(([old, now]) => old !== now) });
+    const doubt = `May not fit the picture.${replacesDoubtful ? " A new caption replaces it." : ""}`;
+    const notes = [value !== text && element("span", { textContent: "Your change is not saved. ", className: "alarm" }),
+                   by_model && element("span", { textContent: "Written by a model. " }),
+                   doubtful && element("span", { textContent: doubt, className: "alarm" })];
+    return element("li", {}, field, element("div", { className: "faint" }, ...notes.filter(Boolean)));
+  });
+}
+
+// A caption is the model's if it was taken from the model, and is unchanged.
+export function answerOf(item, replacesDoubtful = false) {
+  const added = item.draft.added.trim();
+  const kept = editedCaptions(item).filter((one) => !(added && replacesDoubtful && one.doubtful && one.value === one.text));
+  const captions = kept.map(({ text, value, by_model }) => [value, Boolean(by_model) && value.trim() === text]);
+  return [...captions, [added, added === item.draft.taken?.trim()]].filter(([text]) => text.trim());
+}
+
+// After a conflict the item holds what the other tab saved, beside its own draft. So the next save keeps both.
+async function put(item, captions, model) {
+  const body = JSON.stringify({ id: item.id, revision: item.revision, captions, suggested_by: model });
+  const request = { method: "PUT", headers: { "Content-Type": "application/json" }, body, signal: AbortSignal.timeout(PATIENCE) };
+  try {
+    Object.assign(item, await api(`items/${item.index}`, request));
+  } catch (error) {
+    if (error.status === 409) {
+      const current = await api(`items/${item.index}`).catch(() => item);
+      if (current.id === item.id) Object.assign(item, current);
+    }
+    throw error.status ? error : new Error(`Not saved. ${error.message}`);
+  }
+}
+
+export async function saveAnswer(item, captions, model) {
+  await put(item, captions, model);
+  keepDraft(item, emptyDraft());
+}
+
+export async function skipAnswer(item) {
+  if (!item.captions.length) await put(item, []);
+  keepDraft(item, hasOwnWords(item) ? { isSkipped: true } : emptyDraft());
+}
