@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import importlib.util
+import io
 import os
 import re
 import sys
@@ -46,6 +47,9 @@ _HOME = Path(__file__).resolve().parent.parent
 @notices_on_stderr(always=True)
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # At the usual 700, collections take a fifth of the time that importing torch does.
+    for stream in (sys.stdout, sys.stderr):  # Windows would write a file or a pipe in its code page.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     words = [_with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
     try:
         _refuse_shadowed_packages()

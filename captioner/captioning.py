@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from captioner.predictions.bulk import captioned, captioned_by_all
 from captioner.predictions.marking import marked, model_digest
 from captioner.predictions.options import CaptionOptions
 from captioner.predictions.pipelines import confidence_options, load_pipeline, several_captions
+from captioner.predictions.user_files import UserFile
 from dataset_scripts.tables.json_files import json_line
 
 logger = logging.getLogger(__name__)
@@ -83,10 +85,16 @@ def caption(
 
     if args.data and paths is not None:
         raise ValueError("--data names its own pictures. Leave out the paths, or give their folder as --media.")
-    if args.data and args.output:
-        _fill_table(args.data, args.output, args, found, fail)
-    else:
-        _caption_files(paths, args, found, fail)
+    output = UserFile(args.output, "Run the command again with --resume to go on.") if args.output else None
+    with ExitStack() as held:
+        if output and _is_writer(args):
+            held.enter_context(output)
+        elif output:
+            output.read()
+        if args.data and output:
+            _fill_table(args.data, output, args, found, fail)
+        else:
+            _caption_files(paths, output, args, found, fail)
     if failures:
         raise PartlyFailedError(
             f"{len(failures)} of the inputs failed, as listed above; mend them and run again", captions
@@ -94,7 +102,11 @@ def caption(
     return captions
 
 
-def _caption_files(paths: Any, args: CaptionOptions, found: Found, fail: Fail) -> None:
+def _is_writer(args: CaptionOptions) -> bool:
+    return not args.is_shared or os.environ.get("RANK", "0") == "0"
+
+
+def _caption_files(paths: Any, output: UserFile | None, args: CaptionOptions, found: Found, fail: Fail) -> None:
     from captioner.predictions.inputs import find_inputs, paths_in, stored_inputs, with_facts
     from captioner.predictions.outputs import Outputs
 
@@ -108,7 +120,7 @@ def _caption_files(paths: Any, args: CaptionOptions, found: Found, fail: Fail) -
     else:
         files = find_inputs(given, fail, args.frames, recursive=not args.no_subfolders, leave_out=args.explain)
         inputs = {file: file for file in files}
-    outputs, model = Outputs(args, list(inputs)), ""
+    outputs, model = Outputs(args, list(inputs), output), ""
     pending = {name: source for name, source in inputs.items() if not outputs.has(name)}
     options = args.decoding()
     if pending or outputs.has_marks():
@@ -128,18 +140,18 @@ def _caption_files(paths: Any, args: CaptionOptions, found: Found, fail: Fail) -
             fail(f"{record['file']}: {error}")
 
 
-def _fill_table(source: Path, target: Path, args: CaptionOptions, found: Found, fail: Fail) -> None:
+def _fill_table(source: Path, output: UserFile, args: CaptionOptions, found: Found, fail: Fail) -> None:
     from captioner.predictions.filling import TableToFill, require_fillable
     from dataset_scripts.readers.items import ReadOptions
     from dataset_scripts.tables.names import plain
 
-    require_fillable(source, target, may_exist=args.resume or args.overwrite)
+    require_fillable(source, output.path, may_exist=args.resume or args.overwrite)
     options, pipe = args.decoding(), _loaded(args)
     needed, model = tuple(pipe.predictor.context_columns), _digest(pipe, args)
     if args.context_column and set(map(plain, args.context_column)) != set(map(plain, needed)):
         raise ValueError(f"This model was trained with the facts {list(needed)}. Leave out --context-column.")
     table = TableToFill(
-        source, target, replace(ReadOptions(**args.table_options()), context_column=needed), args.resume
+        source, output, replace(ReadOptions(**args.table_options()), context_column=needed), args.resume
     )
     table.require_same_model(model)
     has_begun = False
@@ -149,7 +161,7 @@ def _fill_table(source: Path, target: Path, args: CaptionOptions, found: Found, 
             has_begun = True
             found(record | {"file": table.inputs[name]["file"]}, model)
     finally:  # Also after Ctrl-C.
-        if has_begun or not table.inputs:
+        if has_begun or (not table.inputs and _is_writer(args)):
             table.save()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from captioner.predictions.user_files import UserFile
 from dataset_scripts.tables.json_files import json_line
 
 # `007` is a name and no number, and many JSON readers round integers of more than 15 digits.
@@ -18,7 +19,9 @@ def check_predictions_path(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"{path}: end the name with .json for COCO's results format, or .jsonl for JSON Lines")
 
 
-def write_predictions(path: str | os.PathLike[str], ids: Sequence[str], captions: Sequence[str]) -> None:
+def write_predictions(
+    path: str | os.PathLike[str], ids: Sequence[str], captions: Sequence[str], overwrite: bool = True
+) -> None:
     """Writes `{"image_id", "caption"}` records: to .json a list, as the COCO server takes it; to .jsonl, lines."""
     check_predictions_path(path)
     as_integers = all(_COCO_ID.fullmatch(str(name)) for name in ids)
@@ -27,19 +30,23 @@ def write_predictions(path: str | os.PathLike[str], ids: Sequence[str], captions
         for name, caption in zip(ids, captions, strict=True)
     ]
     if Path(path).suffix.lower() == ".jsonl":
-        write_json_lines(Path(path), records)
+        write_json_lines(Path(path), records, overwrite)
     else:
         # Escaped to ASCII, because pycocotools opens the file in the locale's encoding.
-        _write(Path(path), json.dumps(records) + "\n")
+        _write(Path(path), json.dumps(records) + "\n", overwrite)
 
 
-def write_json_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    _write(path, "".join(json_line(record) + "\n" for record in records))
+def write_json_lines(path: Path, records: Iterable[dict[str, Any]], overwrite: bool = True) -> None:
+    _write(path, "".join(json_line(record) + "\n" for record in records), overwrite)
 
 
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", newline="\n")  # In place, since it may be a pipe.
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    if path.exists() and not path.is_file():  # A pipe.
+        path.write_bytes(text.encode())
+        return
+    with UserFile(path) as file:
+        check_output_file(path, overwrite)  # Again, since it may have appeared during the run.
+        file.replace(text.encode())
 
 
 def check_output_file(path: Path, overwrite: bool) -> None:

@@ -1,28 +1,30 @@
 """A user's table, written again with its empty captions filled in."""
 
-import html
 import logging
-import shutil
 import tempfile
 import time
 import zipfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from caption_common.atomic import new_file
+from captioner.predictions.user_files import UserFile, is_free
+from dataset_scripts.readers.annotations import _refuse_links_with_one_file
 from dataset_scripts.readers.cells import captions_in
 from dataset_scripts.readers.columns import Columns, choose_columns
 from dataset_scripts.readers.guessing import matching, only_one
 from dataset_scripts.readers.items import Item, ReadOptions
-from dataset_scripts.readers.marks import Mark, mark_column, short_digest
+from dataset_scripts.readers.marks import Mark, mark_column
 from dataset_scripts.readers.media_search import MediaSearch
 from dataset_scripts.readers.rows import item_in
-from dataset_scripts.readers.shops import holds_html, with_first_pictures, with_plain_descriptions
-from dataset_scripts.readers.table_marks import add_table_marks, table_marks
+from dataset_scripts.readers.shops import rows_without, shop_cell_writer, with_first_pictures, with_plain_descriptions
+from dataset_scripts.readers.table_marks import TableMarks, add_table_marks
 from dataset_scripts.tables.editing import DelimitedEditor, Editor, WorkbookEditor
-from dataset_scripts.tables.names import CAPTION_COLUMN, plain
+from dataset_scripts.tables.formulas import text_cell
+from dataset_scripts.tables.names import CAPTION_COLUMN, is_link, plain, some
 from dataset_scripts.tables.reading import read_table
 from dataset_scripts.tables.table import Table
 
@@ -50,27 +52,35 @@ class TableToFill:
     A resumed run fills in the output, so that corrections made there stay.
     """
 
-    def __init__(self, source: Path, target: Path, options: ReadOptions, resume: bool) -> None:
-        self._target, self._options = target, options
-        self._source = target if resume and target.exists() else source
-        table = self._read(source)
+    def __init__(self, source: Path, output: UserFile, options: ReadOptions, resume: bool) -> None:
+        self._output, self._options = output, options
+        self._marks = TableMarks(output.path) if resume and output.path.exists() else None
+        self._source = output.path if self._marks else source
+        table = given = self._read(source)
         self._columns = _columns_to_fill(table, options)
         self._column = self._columns.captions[0]
         if self._source != source:
-            table = self._read_output(table)
-        self._editor, self._is_html = self._editor_for(table), holds_html(table, self._columns.file, self._column)
+            table = self._read(self._source)
         self._items = _items_in(table, self._columns)
-        self._empty = [row for row, item in self._items.items() if not item.captions and row not in self._editor.locked]
+        if self._source != source:
+            self._require_all_of(given, table)
+        self._editor = self._editor_for(table)
+        guard = text_cell if isinstance(self._editor, DelimitedEditor) else str
+        self._as_cell = shop_cell_writer(table, self._columns.file, self._column) or guard
+        self._empty = self._rows_to_fill(table)
         self._require_safe_edit(table)
 
         search = MediaSearch(source.absolute().parent, Path(options.media).absolute() if options.media else None, None)
+        find = cache(lambda file: search.find(file, None))
+        links = [item.file for item in self._items.values() if is_link(item.file)]
+        _refuse_links_with_one_file([Item(link, find(link), []) for link in links])
         self.inputs: dict[str, dict[str, Any]] = {}
         self._rows: dict[str, list[int]] = {}
         names: dict[tuple[str, ...], str] = {}  # Rows with the same picture and facts share a caption.
         for row in self._empty:
             item = self._items[row]
             name = names.setdefault((item.file, *(item.context or {}).values()), f"{table.where(row)}, {item.id}")
-            self.inputs[name] = {"file": search.find(item.file, None), "context": item.context}
+            self.inputs[name] = {"file": find(item.file), "context": item.context}
             self._rows.setdefault(name, []).append(row)
         self._texts: dict[int, str] = {}
         self._unsaved: list[tuple[str, Mark]] = []
@@ -84,28 +94,62 @@ class TableToFill:
         options = self._options
         return read_table(path, encoding or options.encoding, options.sheet, options.named_columns)
 
-    def _read_output(self, source: Table) -> Table:
-        def others(table: Table) -> list[dict[str, Any]]:
-            return [{name: cell for name, cell in row.items() if cell and name != self._column} for row in table.rows]
+    def _require_all_of(self, source: Table, output: Table) -> None:
+        """The output may have gained rows and corrections, but must lack nothing that the source has."""
 
-        if others(output := self._read(self._target)) != others(source) or output.columns != source.columns:
-            raise ValueError(
-                f"{self._target}: it cannot be resumed, as more than its captions differs from {source.source}. "
-                "Give it as --data, or choose another --output."
+        def others(row: dict[str, Any]) -> frozenset[tuple[str, str]]:
+            return frozenset((name, cell) for name, cell in row.items() if cell and name != self._column)
+
+        places: dict[frozenset[tuple[str, str]], list[int]] = defaultdict(list)
+        for index in reversed(range(len(output.rows))):
+            places[others(output.rows[index])].append(index)
+        for index, row in enumerate(source.rows):
+            if output.columns != source.columns or not places[others(row)]:
+                raise ValueError(
+                    f"{self._source}: it cannot be resumed, as more than its captions differs from "
+                    f"{source.where(index)}. Give it as --data, or choose another --output."
+                )
+            place = places[others(row)].pop()
+            typed, kept = row.get(self._column), output.rows[place].get(self._column, "")
+            if typed and typed != kept and (is_free(kept) or self._authors(place)):
+                raise ValueError(
+                    f"{source.where(index)} has a caption that {output.where(place)} lacks. Copy it there, and run "
+                    "the command again."
+                )
+            if typed and typed != kept:
+                logger.info("%s keeps its own caption, and not that of %s.", output.where(place), source.where(index))
+
+    def _authors(self, row: int) -> set[str]:
+        """The models that wrote the caption which this row of a resumed output has."""
+        if not self._marks or not (item := self._items.get(row)):
+            return set()
+        return {model for caption in item.captions for model in self._marks.authors(item.file, caption)}
+
+    def _rows_to_fill(self, table: Table) -> list[int]:
+        """The cell itself must be blank. One that shows no words, such as a video in HTML, is still a person's."""
+        closed = self._editor.computed | rows_without(table, self._columns.file, self._column)
+        blank = [row for row in self._items if is_free(table.rows[row].get(self._column, "")) and row not in closed]
+        if merged := [str(table.places[row]) for row in blank if row in self._editor.merged]:
+            logger.warning(
+                "%s: rows %s get no caption, as their cell is merged with others. Unmerge those, and fill the table "
+                "again.",
+                *(table.source, some(merged, 10)),
             )
-        return output
+        return [row for row in blank if row not in self._editor.merged]
 
     def _editor_for(self, table: Table) -> Editor:
         if table.format.endswith("-separated table"):
             return DelimitedEditor(self._source, table, self._column, self._options.encoding)
         try:
-            return WorkbookEditor(self._source, table, self._column)
+            return WorkbookEditor(
+                self._source, table, self._column, [self._columns.file, *self._columns.context.values()]
+            )
         except (zipfile.BadZipFile, LookupError):
             raise ValueError(f"{self._source} is not what its name says. Save it as CSV or XLSX.") from None
 
     def _require_safe_edit(self, table: Table) -> None:
         """Before any work: with trial captions in it, the table must read back as it should."""
-        text, editor, empty = 'a "trial", of; two', self._editor_for(table), set(self._empty)
+        text, editor, empty = 'a "trial", of; two', self._editor, set(self._empty)
         found = []
         with tempfile.TemporaryDirectory() as folder, suppress(ValueError):
             (trial := Path(folder, self._source.name)).write_bytes(editor.content_with(dict.fromkeys(empty, text)))
@@ -117,37 +161,28 @@ class TableToFill:
             )
 
     def require_same_model(self, model: str) -> None:
-        marks = table_marks(self._target) if self._source == self._target else {}
-        for item in self._items.values():
-            own = marks.get(short_digest(item.file), [])
-            authors = {mark.model for mark in own if any(map(mark.covers, item.captions))}
+        for authors in map(self._authors, self._items):
             if authors and model not in authors:
                 raise ValueError(
-                    f"{self._target}: it cannot be resumed, as another model or prompt wrote it. Give the same ones as "
+                    f"{self._source}: it cannot be resumed, as another model or prompt wrote it. Give the same ones as "
                     "then, or give it as --data with another --output."
                 )
 
     def write(self, name: str, caption: str, model: str) -> None:
+        self._editor.require_writable(cell := self._as_cell(caption))
+        mark = Mark.of(model, dict.fromkeys([caption, cell, *captions_in(caption)]))
         for row in self._rows[name]:
-            self._texts[row] = html.escape(caption, quote=False) if self._is_html else caption
-            self._unsaved.append((self._items[row].file, Mark.of(model, [caption, *captions_in(caption)])))
+            self._texts[row] = cell
+            self._unsaved.append((self._items[row].file, mark))
         if time.monotonic() > self._next_save:
             self.save()
 
     def save(self) -> None:
         """The marks come first, so that no kill leaves a caption without one."""
         began = time.monotonic()
-        try:
-            with new_file(self._target.resolve()) as unfinished:
-                unfinished.write_bytes(self._editor.content_with(self._texts))
-                if self._target.exists():
-                    shutil.copymode(self._target, unfinished)
-                add_table_marks(self._target, self._unsaved)
-        except OSError as error:
-            raise OSError(
-                f"{self._target}: it cannot be written ({error.strerror or error}). Mend that, and run the command "
-                "again with --resume."
-            ) from error
+        with self._output.explained():
+            add_table_marks(self._output.path, self._unsaved)
+        self._output.replace(self._editor.content_with(self._texts))
         self._unsaved, now = [], time.monotonic()
         self._next_save = now + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (now - began))
 
@@ -170,11 +205,16 @@ def _columns_to_fill(table: Table, options: ReadOptions) -> Columns:
         named = [column for column in matching(table.columns, CAPTION_COLUMN) if plain(column) not in facts]
         if named:
             file = choose_columns(table, replace(options, caption_column=tuple(named))).file
-            gapped = [column for column in named if any(row.get(file) and not row.get(column) for row in table.rows)]
+            gapped = [column for column in named if _has_gaps(table, file, column)]
             options = replace(options, caption_column=only_one(table, gapped or named[:1], "gaps", "--caption-column"))
         else:
             only_one(table, [], "captions to fill in", "--caption-column")
     return choose_columns(table, options)
+
+
+def _has_gaps(table: Table, file_column: str, column: str) -> bool:
+    blank = {index for index, row in enumerate(table.rows) if row.get(file_column) and not row.get(column)}
+    return bool(blank - rows_without(table, file_column, column))
 
 
 def _items_in(table: Table, columns: Columns) -> dict[int, Item]:

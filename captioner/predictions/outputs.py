@@ -28,10 +28,10 @@ _BLANK_BYTES = 16
 class Outputs:
     """Making this refuses, before any work, to overwrite unasked."""
 
-    def __init__(self, args: Any, inputs: list[str]) -> None:
+    def __init__(self, args: Any, inputs: list[str], output: UserFile | None) -> None:
         policy = {"resume": args.resume, "overwrite": args.overwrite}
         self._overwrite = args.overwrite
-        self._table = args.output and open_table(args.output, args.num_captions, args.confidence, **policy)
+        self._table = output and open_table(output, args.num_captions, args.confidence, **policy)
         self._sidecar_of = partial(sidecar_path, extension=args.caption_extension)
         self._sidecars = args.sidecar and FilePerInput(self._sidecar_of, inputs, **policy)
         self._explanations = args.explain and FilePerInput(partial(explanation_path, args.explain), inputs, **policy)

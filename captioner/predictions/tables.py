@@ -4,15 +4,13 @@ import csv
 import io
 import json
 import re
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 
-from caption_common.atomic import new_file
 from captioner.predictions.inputs import identity
+from captioner.predictions.user_files import UserFile
 from dataset_scripts.readers.marks import MARK_COLUMN, Mark
 from dataset_scripts.tables.formulas import file_cell, text_cell, unguarded
 from dataset_scripts.tables.json_files import json_line
@@ -21,8 +19,9 @@ Record = dict[str, Any]  # "file", "caption" and its mark; with --num-captions a
 
 
 def open_table(
-    path: Path, num_captions: int | None, confidence: bool = False, *, resume: bool, overwrite: bool
+    output: UserFile, num_captions: int | None, confidence: bool = False, *, resume: bool, overwrite: bool
 ) -> "Table":
+    path = output.path
     kind = {".jsonl": _JsonLines, ".ndjson": _JsonLines, ".json": _JsonList, ".csv": _Csv}.get(path.suffix.lower())
     if kind is None:
         raise ValueError(f"{path}: the format is not known; end --output with .jsonl, .json or .csv")
@@ -30,52 +29,43 @@ def open_table(
         raise ValueError(f"{path}: it is not a file; choose another --output")
     if path.exists() and not (resume or overwrite):
         raise ValueError(f"{path}: it exists; add --resume to continue it, or --overwrite to replace it")
-    return kind(path, num_captions, confidence, resume, overwrite)
+    return kind(output, num_captions, confidence, resume)
 
 
 class Table(ABC):
     """The file is not touched before the first caption, so a run that cannot start loses nothing."""
 
-    def __init__(self, path: Path, num_captions: int | None, confidence: bool, resume: bool, overwrite: bool) -> None:
-        self._path, self._num_captions, self._confidence = path, num_captions, confidence
-        self._mode = "ab" if resume else "wb" if overwrite else "xb"
+    def __init__(self, output: UserFile, num_captions: int | None, confidence: bool, resume: bool) -> None:
+        self._output, self._path, self._num_captions, self._confidence = output, output.path, num_captions, confidence
         self._done: set[str] = set()
         self.models: set[str] = set()  # Those whose captions it holds unchanged.
-        self._sound_bytes = 0  # What lies beyond is a record that an interrupted run left unfinished.
-        self._started = False
-        if resume and path.exists():
-            with path.open("rb") as stream:
-                for file in self._read(stream):
-                    self._sound_bytes = stream.tell()
-                    if file is not None:
-                        self._done.add(identity(file))
+        self._sound_bytes = 0  # Up to the end of the last whole record.
+        stream = io.BytesIO(kept := bytes(output.content) if resume else b"")
+        for file in self._read(stream):
+            self._sound_bytes = stream.tell()
+            if file is not None:
+                self._done.add(identity(file))
+        self._unfinished = kept[self._sound_bytes :].strip(b"[], \t\r\n")
 
     def has(self, file: str) -> bool:
         return bool(self._done) and identity(file) in self._done
 
     def write(self, record: Record) -> None:
-        try:
-            if not self._started:
-                self._start()
-            self._append(record)
-        except OSError as error:
-            raise OSError(
-                f"{self._path}: it cannot be written ({error.strerror or error}). The captions so far are kept; "
-                "mend that, and run the command again with --resume."
-            ) from error
+        line = self._line(record).encode("utf-8", "surrogateescape")
+        # A killed run may have left half of this very record. Any other half may be a person's.
+        if not (line.startswith(self._unfinished) or self._header().encode().startswith(self._unfinished)):
+            raise FileExistsError(
+                f"{self._path}: it ends in an unfinished record, {self._unfinished.decode(errors='replace')!r:.80}. "
+                "Delete that, or complete it and end its line, and run the command again."
+            )
+        self._add(line)
+        self._unfinished = b""
 
-    def _append(self, record: Record) -> None:
-        with self._path.open("ab") as stream:
-            stream.write(self._line(record).encode("utf-8", "surrogateescape"))
-
-    def _start(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open(self._mode + "+") as stream:
-            stream.truncate(self._sound_bytes)
-            stream.seek(max(0, self._sound_bytes - 1))
-            last = stream.read(1)
-            stream.write({b"": self._header().encode("utf-8"), b"\n": b""}.get(last, b"\n"))
-        self._started = True
+    def _add(self, line: bytes) -> None:
+        last = bytes(self._output.content[max(0, self._sound_bytes - 1) : self._sound_bytes])
+        opening = {b"": self._header().encode(), b"\n": b""}.get(last, b"\n")
+        self._output.append(opening + line, self._sound_bytes, durable=False)
+        self._sound_bytes = len(self._output.content)
 
     def _foreign(self, cause: str) -> ValueError:
         return ValueError(f"{self._path}: it cannot be resumed, as {cause}; choose another --output")
@@ -132,16 +122,9 @@ class _JsonLines(Table):
 class _JsonList(_JsonLines):
     """Each record takes the place of the closing bracket, and brings a new one."""
 
-    def _start(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.open(self._mode).close()
-        self._started = True
-
-    def _append(self, record: Record) -> None:
-        added = ((",\n" if self._sound_bytes else "[\n") + json_line(record)).encode("utf-8", "surrogateescape")
-        with self._path.open("rb+") as stream:
-            stream.truncate(stream.seek(self._sound_bytes))
-            stream.write(added + b"\n]\n")
+    def _add(self, line: bytes) -> None:
+        added = (b",\n" if self._sound_bytes else b"[\n") + line.rstrip()
+        self._output.append(added + b"\n]\n", self._sound_bytes, durable=False)
         self._sound_bytes += len(added)
 
     def _read(self, stream: IO[bytes]) -> Iterator[str | None]:
@@ -187,14 +170,14 @@ class _Csv(Table):
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerow(cells)
         return text.getvalue()
 
-    def _start(self) -> None:
+    def _add(self, line: bytes) -> None:
         if self._lacks_last_columns:
             self._add_last_columns()
-        super()._start()
+        super()._add(line)
 
     def _add_last_columns(self) -> None:
         """The rows keep their bytes, and get empty cells."""
-        content, added = self._path.read_bytes(), self._last_columns()
+        content, added = bytes(self._output.content), self._last_columns()
         stream, rows, start = io.BytesIO(content), [], 0
         for file in self._read(stream):
             row = content[start : stream.tell()]
@@ -202,9 +185,8 @@ class _Csv(Table):
             more = ",".join(["", *added]) if start == 0 else "," * len(added) if file is not None else ""
             rows.append(cells + more.encode() + (row[len(cells) :] or b"\n"))
             start = stream.tell()
-        with new_file(self._path.resolve()) as unfinished:
-            self._sound_bytes = unfinished.write_bytes(b"".join(rows))
-            shutil.copymode(self._path, unfinished)
+        self._output.replace(b"".join(rows))
+        self._sound_bytes, self._lacks_last_columns = len(self._output.content), False
 
     def _read(self, stream: IO[bytes]) -> Iterator[str | None]:
         header, text = stream.readline().decode("utf-8-sig", "replace"), ""
@@ -232,6 +214,6 @@ class _Csv(Table):
             text, row = "", dict(zip(columns, map(unguarded, cells), strict=False))
             self._note_model(number, row.get(MARK_COLUMN), [row[name] for name in row if name.startswith("caption")])
             yield row["file"] if any(cells) else None
-        # An unfinished record is dropped, but not the rows that a stray quote has swallowed.
+        # An unfinished record is one thing, and rows that a stray quote has swallowed are another.
         if '\n"' in text.rstrip('"') or text[:1] not in ("", '"'):
             raise self._foreign("a quote in it is never closed")

@@ -31,7 +31,7 @@ class Mark:
 
     @classmethod
     def of(cls, model: str, captions: Iterable[str]) -> Self:
-        return cls(model, tuple(map(_caption_digest, captions)))
+        return cls(model, tuple(map(caption_digest, captions)))
 
     @classmethod
     def parse(cls, cell: Any) -> Self | None:
@@ -49,14 +49,14 @@ class Mark:
         return "-".join([f"mark{MARK_VERSION}", self.model, *self.captions])
 
     def covers(self, caption: str) -> bool:
-        return _caption_digest(caption) in self.captions
+        return caption_digest(caption) in self.captions
 
 
 def short_digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode("utf-8", "surrogatepass"))[:12]
 
 
-def _caption_digest(caption: str) -> str:
+def caption_digest(caption: str) -> str:
     """Blind to what editors and spreadsheets change unasked."""
     words = unguarded(caption.translate(_STRAIGHT_QUOTES).strip()).split()
     return short_digest(unicodedata.normalize("NFC", " ".join(words)))

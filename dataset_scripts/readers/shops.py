@@ -2,17 +2,19 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from html.parser import HTMLParser
 from typing import Any
 
 from dataset_scripts.readers.guessing import mostly
+from dataset_scripts.tables.formulas import html_cell, spaced_cell
 from dataset_scripts.tables.names import is_media_name, plain
 from dataset_scripts.tables.table import Table
 
 logger = logging.getLogger(__name__)
 
-_SHOP_COLUMNS = ({"sku", "images", "shortdescription"}, {"handle", "imagesrc"})
+_SHOP_COLUMNS = ({"sku", "images", "shortdescription"}, {"handle", "imagesrc"}, {"urlhandle", "productimageurl"})
 _SHOP_LINK = re.compile(r"/wp-content/uploads/|//cdn\.shopify\.com/")  # The columns may be in any language.
 _BETWEEN_FILES = re.compile(r"(?<=\w)\s*[,;|]\s*")
 _INLINE_TAGS = {"a", "abbr", "b", "code", "em", "font", "i", "mark", "s", "small", "span", "strong", "sub", "sup", "u"}
@@ -46,10 +48,21 @@ def with_plain_descriptions(table: Table, file_column: str, caption_columns: lis
     return replace(table, rows=rows)
 
 
-def holds_html(table: Table, file_column: str, column: str) -> bool:
-    """Whether the shop will put the column's cells into a page as they are."""
-    is_plain = re.search("alt|seo|title|name", plain(column))
-    return _is_of_shop(table, file_column) and not is_plain
+def shop_cell_writer(table: Table, file_column: str, column: str) -> Callable[[str], str] | None:
+    """What makes a caption into a cell, if the table is a shop's. Neither shop takes an apostrophe off such a text."""
+    if not _is_of_shop(table, file_column):
+        return None
+    return spaced_cell if re.search("alt|seo|title|name", plain(column)) else html_cell
+
+
+def rows_without(table: Table, file_column: str, column: str) -> set[int]:
+    """Shopify gives each further picture of a product a row, which has the picture's alt text and no other text."""
+    handle = next((name for name in table.columns if plain(name) in ("handle", "urlhandle")), None)
+    if not handle or "alt" in plain(column) or not _is_of_shop(table, file_column):
+        return set()
+    firsts: dict[str, int] = {}
+    handles = enumerate(row.get(handle) for row in table.rows)
+    return {index for index, name in handles if name and firsts.setdefault(name, index) != index}
 
 
 def _is_of_shop(table: Table, file_column: str) -> bool:

@@ -217,7 +217,7 @@ def test_a_full_disk_names_the_table_and_the_way_on(pipe, run, monkeypatch):
     opened = Path.open
 
     def full(path, mode="r", *args, **options):
-        if mode == "ab" and path.stat().st_size:
+        if mode == "ab" and path.exists():
             raise OSError(errno.ENOSPC, "No space left on device")
         return opened(path, mode, *args, **options)
 

@@ -192,7 +192,7 @@ def test_a_hub_id_resumes_what_its_folder_began(caption, tiny_model_folder, pyth
 @pytest.mark.parametrize(
     ("source", "flags", "content"),
     [
-        ("o.csv", [], 'file,caption\n"p/a.png","an old,\none"\n"p/b.png","cut o'),
+        ("o.csv", [], 'file,caption\n"p/a.png","an old,\none"\n"p/b.p'),
         ("o.csv", ["--confidence"], 'file,caption,confidence\n"p/a.png","an old,\none",0.5\n'),
         ("o.jsonl", [], '{"file": "p/a.png", "caption": "an old,\\none"}\n'),
     ],

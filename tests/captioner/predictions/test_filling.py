@@ -94,7 +94,7 @@ def test_a_shops_column_with_gaps_is_filled_and_text_stays_text(fill, texts, tmp
     )
     assert fill("in.csv", "out.csv", "--prefix", "=1 <b> & ").status == 0
     cell = list(csv.reader(io.StringIO((tmp_path / "out.csv").read_text())))[1][2]
-    assert cell == f"'=1 &lt;b&gt; &amp; {texts[0]}"
+    assert cell == f"&#61;1 &lt;b&gt; &amp; {texts[0]}"
     assert api.load_captions("out.csv", caption_column="Description")["train"]["captions"][:] == [[], ["Mine"]]
     (tmp_path / "in.csv").write_text(f"{header}M0,,,{link}0.png\n")
     assert "Choose with --caption-column" in fill("in.csv", "other.csv").err

@@ -10,6 +10,7 @@ from captioner.predictions.files import write_predictions
 from captioner.predictions.marking import marked
 from captioner.predictions.reading import read_predictions
 from captioner.predictions.tables import open_table
+from captioner.predictions.user_files import UserFile
 from dataset_scripts.readers.annotations import read_annotations
 from dataset_scripts.tables.formulas import text_cell, unguarded
 
@@ -86,7 +87,7 @@ def test_a_table_of_captions_is_read_back_as_predictions_and_as_data(tmp_path_fa
     captions = st.lists(CAPTIONS, min_size=count or 1, max_size=count or 1)
     written = {file: [f"{text} {file[0]}" for text in data.draw(captions)] for file in files}
     path = tmp_path_factory.mktemp("tables") / f"captions.{kind}"
-    table = open_table(path, count, resume=False, overwrite=False)
+    table = open_table(UserFile(path), count, resume=False, overwrite=False)
     for file, texts in written.items():
         candidates = [{"caption": text, "score": -1.5} for text in texts]
         record = {**candidates[0], "candidates": candidates} if count else {"caption": texts[0]}
