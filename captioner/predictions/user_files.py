@@ -13,6 +13,7 @@ from typing import IO, Self
 from filelock import FileLock, Timeout
 
 from caption_common.atomic import new_file
+from dataset_scripts.cache.file_digests import file_stamp
 from dataset_scripts.readers.marks import Mark, short_digest
 
 
@@ -34,7 +35,7 @@ class UserFile:
         self.path, self._remedy = path, remedy
         self._real = Path(os.path.realpath(path)) if follows_link else path
         self.content = bytearray()
-        self._stamp: tuple[int, ...] | None = None
+        self._stamp: str | None = None
         # Beside the file, so that it also holds between users and machines. The system frees it if the process dies.
         lock_name = f".{short_digest(self._real.name.casefold())}.lock"
         self._lock = FileLock(self._real.with_name(lock_name), thread_local=False)
@@ -58,12 +59,12 @@ class UserFile:
         """Takes the file as it is now. One that does not exist is empty."""
         self._stamp, self.content = self._stamp_now(), bytearray(self._content_now())
 
-    def replace(self, content: bytes, durable: bool = True) -> None:
+    def replace(self, content: bytes) -> None:
         """A kill at any moment leaves the old content or the new."""
         with self.explained(), new_file(self._real, durable=False) as unfinished:
             with unfinished.open("wb") as stream:
                 stream.write(content)
-                _flush(stream, durable)
+                _flush(stream)  # Before the check, so that no wait lies between that and the renaming.
             if self._real.exists():
                 shutil.copymode(self._real, unfinished)
             self._require_unchanged()
@@ -80,7 +81,8 @@ class UserFile:
                     if start < len(self.content):
                         stream.truncate(start)
                     stream.write(added)
-                    _flush(stream, durable)
+                    if durable:
+                        _flush(stream)
             except OSError:
                 with suppress(OSError):  # A full disk may have taken a part, which is no one else's change.
                     self.read()
@@ -96,9 +98,8 @@ class UserFile:
     def _content_now(self) -> bytes:
         return self._real.read_bytes() if self._real.is_file() else b""
 
-    def _stamp_now(self) -> tuple[int, ...] | None:
-        status = self._real.stat() if self._real.exists() else None
-        return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+    def _stamp_now(self) -> str | None:
+        return file_stamp(str(self._real)) if self._real.is_file() else None
 
     def _require_unchanged(self) -> None:
         if self._content_now() != self.content:
@@ -118,7 +119,6 @@ class UserFile:
             raise OSError(f"{self.path}: it cannot be written ({error.strerror or error}). {self._remedy}") from error
 
 
-def _flush(stream: IO[bytes], durable: bool) -> None:
-    if durable:
-        stream.flush()
-        os.fsync(stream.fileno())
+def _flush(stream: IO[bytes]) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())

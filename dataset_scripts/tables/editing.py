@@ -22,7 +22,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\r\n|\r\n|\r|\n|\Z)")
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # The name of a sheet's element may have a prefix.
 _ELEMENT = r"<(?P<prefix>(?:\w+:)?){0}(?P<attributes>\s[^>]*?|)(?:/>|>(?P<inside>.*?)</(?P=prefix){0}\s*>)"
-_BEFORE_CALCULATION = rb"(?s).*</((?:\w+:)?)(?:sheets|functionGroups|externalReferences|definedNames)>"
+_BEFORE_CALCULATION = rb"(?s)\A.*</?((?:\w+:)?)(?:sheets|functionGroups|externalReferences|definedNames)\s*/?>"
 _BOOK = "xl/workbook.xml"
 
 Element = re.Match[bytes]

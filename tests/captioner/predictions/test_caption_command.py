@@ -36,7 +36,7 @@ class ColourNamer:
         self.batches, self.seen, self.most_alive, self.wording, self.stop_after = [], [], 0, "{}", None
 
     def preprocess(self, file):
-        frames = read_frames(file, 2)
+        frames = read_frames(file["file"] if isinstance(file, dict) else file, 2)
         self.seen.append(weakref.ref(frames[0]))
         self.most_alive = max(self.most_alive, sum(frame() is not None for frame in self.seen))
         return frames

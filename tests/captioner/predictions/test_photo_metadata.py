@@ -1,14 +1,18 @@
 """Descriptions in photos' metadata, read and written. ExifTool writes what we read, and reads what we write."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 
 import captioner as api
+from tests.paths import ROOT
 
 TEXT = 'Café <b> & "crème" 猫'
 
@@ -19,7 +23,7 @@ def exiftool():
         pytest.skip("needs exiftool")
 
     def run(*words):
-        return subprocess.run([program, "-q", *map(str, words)], capture_output=True, check=True, text=True).stdout
+        return subprocess.run([program, *map(str, words), "-q"], capture_output=True, check=True, text=True).stdout
 
     run.write = lambda *words: run("-overwrite_original", *words)
     run.read = lambda file: json.loads(run("-json", "-struct", "-G1", "-validate", "-warning", "-XMP:all", file))[0]
@@ -151,3 +155,57 @@ def test_a_sidecar_that_is_not_xmp_is_named_and_left_alone(photo, captioner, tin
         result = captioner("caption", "--model", tiny_model_folder, "--xmp", broken.parent)
         assert result.status == 2 and "a.jpg.xmp: it is not valid XMP" in result.err
         assert sidecar.read_text() == content and Path(f"{sound}.xmp").exists()
+
+
+def test_a_description_that_looks_like_boilerplate_is_kept(photo, exiftool, tiny_model_folder, tmp_path):
+    places = {
+        f"{photo('year.jpg')}.xmp": "-Description=1969",
+        f"{photo('Rex at home.jpg')}.xmp": "-Description=Rex at home",
+        f"{photo('tiff.jpg')}.xmp": "-XMP-tiff:ImageDescription=mine",
+        f"{photo('alt.jpg')}.xmp": "-AltTextAccessibility=🎉",
+        photo("inside.jpg"): "-XMP-dc:Description=Our new digital camera",
+        photo("exif.jpg"): "-EXIF:ImageDescription=Oz",
+    }
+    commands = (word for file, tag in places.items() for word in (tag, file, "-execute"))
+    exiftool(*commands, "-common_args", "-overwrite_original")
+    before = {file: file.read_bytes() for file in (tmp_path / "photos").iterdir()}
+    api.caption(tmp_path / "photos", model=tiny_model_folder, xmp=True)
+    changed = [file for file in (tmp_path / "photos").iterdir() if file.read_bytes() != before.get(file)]
+    assert [file.name for file in changed] == ["alt.jpg.xmp"]
+    assert exiftool.read(changed[0])["XMP-iptcCore:AltTextAccessibility"] == "🎉"
+
+
+def test_a_new_sidecar_starts_from_the_pictures_own_xmp(photo, exiftool, tiny_model_folder):
+    own = (
+        '<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
+        '<rdf:Description rdf:about="" xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmp:Rating="3" xmp:Label="a&#10;b"/>'
+        "</rdf:RDF></x:xmpmeta>"
+    )
+    (record,) = api.caption(file := photo("a.jpg", xmp=own.encode()), model=tiny_model_folder, xmp=True)
+    written = exiftool.read(f"{file}.xmp")
+    assert (written.get("XMP-xmp:Rating"), written["XMP-dc:Description"]) == (3, record["caption"])
+    assert ElementTree.parse(f"{file}.xmp").getroot()[0][0].get("{http://ns.adobe.com/xap/1.0/}Label") == "a\nb"
+
+
+@pytest.mark.parametrize("signature", ["OLYMPUS DIGITAL CAMERA   ", " " * 31])
+def test_immich_shows_the_caption_and_not_the_cameras_signature(signature, photo, exiftool, tiny_model_folder):
+    (exif := Image.Exif()).update({270: signature})
+    (record,) = api.caption(file := photo("a.jpg", exif=exif), model=tiny_model_folder, xmp=True)
+    # Immich lays the sidecar's tags over the picture's, and takes the first of these two.
+    inside, beside = json.loads(exiftool("-json", file, f"{file}.xmp"))
+    assert ((inside | beside).get("ImageDescription") or beside["Description"]) == record["caption"]
+
+
+def test_the_manuals_line_copies_captions_with_their_marks(photo, exiftool, tiny_model_folder, tmp_path, monkeypatch):
+    (tmp_path / "photos/trip").mkdir()
+    files = [photo("a.jpg"), photo("trip/b.jpg")]
+    records = api.caption(files, model=tiny_model_folder, xmp=True)
+    exiftool.write("-Subject=added later", files[0])
+    line = re.search(r"exiftool (-[^`\n]* photos/)", (ROOT / "docs/captioning.md").read_text(encoding="utf-8"))[1]
+    monkeypatch.chdir(ROOT)
+    exiftool(*shlex.split(line)[:-1], tmp_path / "photos")
+    for file in files:
+        Path(f"{file}.xmp").unlink()
+    assert list(captions_in(tmp_path / "photos").values()) == [[], []]
+    assert list(captions_in(tmp_path / "photos", "model_captions").values()) == [[one["caption"]] for one in records]
+    assert exiftool.read(files[0])["XMP-dc:Subject"] == ["added later"]
