@@ -11,8 +11,8 @@ import torch
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-# MPS, cuBLAS, cuDNN and the CPU's allocator raise a plain RuntimeError.
-_SIGNS = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory")
+# MPS, cuBLAS, cuDNN and the CPU's allocator raise a plain RuntimeError. The last is MPS's for one tensor too large.
+_SIGNS = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "Invalid buffer size")
 FEATURES_ADVICE = "Free the device, or choose a smaller --backbone, --image-size or --num-frames."
 CAPTIONING_ADVICE = "Free the device, use fewer --num-beams, or add --dtype bfloat16 or --device cpu."
 

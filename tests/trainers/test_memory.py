@@ -51,6 +51,20 @@ def test_captions_and_scores_are_the_same(captioner, tiny_model_folder, shapes, 
     assert result.out == scores and "goes on with 2" in result.err
 
 
+def test_a_mac_that_refuses_one_large_tensor_gets_half_the_batch(captioner, smolvlm, shapes, monkeypatch):
+    command = ["caption", "--detailed", "--max-new-tokens", 2, *shapes["test"]["file"][:]]
+    whole, real = captioner(*command).out, StockCaptioner.write
+
+    def as_on_mps(self, inputs, **options):
+        if len(inputs["input_ids"]) > 4:
+            raise RuntimeError("Invalid buffer size: 25.50 GiB")  # The words of torch's MPS allocator.
+        return real(self, inputs, **options)
+
+    monkeypatch.setattr(StockCaptioner, "write", as_on_mps)
+    result = captioner(*command)
+    assert (result.status, result.out) == (0, whole) and "goes on with 4" in result.err
+
+
 def test_a_model_of_transformers_captions_the_same(captioner, stock_folder, shapes, fits):
     command = ["caption", "--model", stock_folder("git"), "--max-new-tokens", 4, *shapes["test"]["file"][:]]
     whole = captioner(*command).out
