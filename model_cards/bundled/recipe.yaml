@@ -11,7 +11,7 @@ architecture:
   feature_dropout: 0.0
   embedding_dropout: 0.1
   dropout: 0.1
-decoding: {num_beams: 12, length_penalty: 1.0, consensus_samples: 32}
+decoding: {num_beams: 12, length_penalty: 1.0, consensus_samples: 32, no_repeat_ngram_size: 4}
 eval_strategy: steps
 eval_on_start: false
 text: {num_train_epochs: 4, learning_rate: 3.0e-3, batch_size: 128, eval_steps: 0.125, keep_best_model: false}

@@ -67,3 +67,21 @@ def test_the_real_one_is_small_and_whole():
     assert GenerationConfig.from_pretrained(folder).consensus_samples
     backbone = json.loads((folder / "backbone.json").read_text())["name"]
     assert ModelCard.load(folder / "README.md").data.base_model == backbone == config.backbone_name
+
+
+def test_the_real_decoder_says_no_four_words_twice():
+    """Vague features and a least length stand in for the drawings on which it would say one phrase up to its limit."""
+    folder = bundled.FOLDER
+    with torch.device("meta"):
+        model = LstmCaptionerForConditionalGeneration(LstmCaptionerConfig.from_pretrained(folder))
+    weights = safetensors.torch.load_file(folder / "decoder.safetensors")
+    weights = {name: weight.float() if weight.is_floating_point() else weight for name, weight in weights.items()}
+    model.encoder.to_empty(device="cpu")
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.generation_config = GenerationConfig.from_pretrained(folder)
+    model.read_extra_files(folder)
+    noise = torch.randn(12, model.config.feature_size, generator=torch.Generator().manual_seed(0))
+    written = model.eval().generate(features=model.standardizer.mean + 0.1 * noise, min_new_tokens=16)
+    for words in map(str.split, CaptioningProcessor.from_pretrained(folder).texts(written)):
+        runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
+        assert len(set(runs)) == len(runs) > 0, words
