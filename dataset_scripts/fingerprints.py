@@ -23,7 +23,7 @@ from dataset_scripts.stored_features.locators import is_locator, parse_locator
 FINGERPRINT = np.dtype(
     [("digest", "V16"), ("hash", "<u8"), ("size", "<u4", 2), ("colours", "u1", 48), ("details", "u1", 256)]
 )
-_CACHE_VERSION = "2"
+_CACHE_VERSION = "3"
 _THUMBNAIL_SIDE = 64
 _COLOUR_SIDE = 8
 _DECODED_SIDE = 1024  # A JPEG that is decoded smaller than this shifts by enough to look like another label.
@@ -119,12 +119,14 @@ def copies_in(prints: np.ndarray, others: np.ndarray) -> Iterator[np.ndarray]:
         places.setdefault(digest, []).append(place)
     hashes, has_pixels = np.ascontiguousarray(others["hash"]), others["size"].any(1)
     for one in prints:
+        # The same bytes are the same picture, even if the release that stored its fingerprint drew it otherwise.
+        same_bytes = np.array(places.get(one["digest"].tobytes(), []), int)
         if not one["size"].any():
-            yield np.array(places.get(one["digest"].tobytes(), []), int)
+            yield same_bytes
             continue
         alike = np.flatnonzero((np.bitwise_count(hashes ^ one["hash"]) <= _MOST_HASH_BITS) & has_pixels)
         alike = alike[_change(others["colours"][alike], one["colours"]).max(1) <= _MOST_COLOUR_CHANGE]
-        yield alike[_have_same_details(one, others[alike])]
+        yield np.union1d(same_bytes, alike[_have_same_details(one, others[alike])])
 
 
 def _have_same_details(one: np.void, others: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from modeling_captioning.media import read_frames
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # Raise the version when these change. Labels need no exact boxes, so pictures are smaller than in detection.
-_CACHE_VERSION, _LEAST_CONFIDENCE, _SIZE = 1, 0.8, {"shortest_edge": 480, "longest_edge": 800}
+_CACHE_VERSION, _LEAST_CONFIDENCE, _SIZE = 2, 0.8, {"shortest_edge": 480, "longest_edge": 800}
 _TIMM_RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFilter, UnidentifiedImageError
 
 from .media_formats import is_heic, read_head, unrecognised
 from .media_limits import MAX_PICTURE_PIXELS, Refusal, check_picture_size
@@ -24,6 +24,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PALE = 232  # Of 255. Anything lighter hardly shows against white.
+_MOST_PALE_OUTLINE = 0.25
+_GREY = (112, 112, 112)  # Both white and black show against it.
 
 
 @contextmanager
@@ -67,7 +70,7 @@ def _register_heic() -> None:
 
 
 def as_shown(picture: Image.Image) -> Image.Image:
-    """A new picture: upright, 8-bit sRGB, white where it was transparent, and without metadata."""
+    """A new picture: upright, 8-bit sRGB, on a backing where it was transparent, and without metadata."""
     check_picture_size(*picture.size)
     if 0 in picture.size:
         raise Refusal("the picture has no pixels; check how it was made")
@@ -79,12 +82,19 @@ def as_shown(picture: Image.Image) -> Image.Image:
             picture = _in_eight_bits(picture)
         if picture.has_transparency_data:
             picture = picture.convert("LA" if picture.mode in ("L", "LA", "La") else "RGBA")
-            shown = Image.new("RGB", picture.size, "white")
+            shown = Image.new("RGB", picture.size, _backing(picture))
             shown.paste(_in_srgb(picture, profile), mask=picture.getchannel("A"))
         else:
             shown = _in_srgb(picture, profile)
     shown.info = {}
     return shown if turn is None else shown.transpose(turn)
+
+
+def _backing(picture: Image.Image) -> str | tuple[int, int, int]:
+    """White, unless much of the outline of what is drawn would vanish against that, as a white logo's does."""
+    outline = np.asarray(picture.getchannel("A").filter(ImageFilter.FIND_EDGES))
+    is_pale = np.asarray(picture.convert("L")) >= _PALE
+    return _GREY if outline[is_pale].sum() > _MOST_PALE_OUTLINE * outline.sum() else "white"
 
 
 def picture_from_array(array: Any) -> Image.Image:
@@ -127,7 +137,7 @@ def _in_eight_bits(picture: Image.Image) -> Image.Image:
         values = values.astype(np.uint16)
     grey = _as_bytes(values)
     if "transparency" in picture.info:
-        grey[values == picture.info["transparency"]] = 255
+        grey = np.dstack([grey, _as_bytes(values != picture.info["transparency"])])
     return Image.fromarray(grey)
 
 

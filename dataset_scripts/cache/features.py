@@ -23,7 +23,7 @@ from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.processing_captioning import CaptioningProcessor
 
 # Raise this whenever the same file, weights and settings come to give other features.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _FILES_IN_BATCH = 32
 _FRAMES_IN_BATCH = 256
 # A CPU takes seconds for each, and progress is shown and kept batch by batch.

@@ -13,6 +13,7 @@ from dataset_scripts.copies import with_copies_grouped
 from dataset_scripts.fingerprints import copies_in, fingerprints_of, has_copy_in, joined, picture_numbers
 from dataset_scripts.readers.other_annotations import named_elsewhere
 from dataset_scripts.seen_inputs import SeenInputs, Use
+from tests.modeling_captioning.test_pictures import logo
 
 
 @pytest.fixture
@@ -45,6 +46,14 @@ def test_pages_and_colours_are_told_apart(saved):
     plain = [Image.new("RGB", (40, 20), name) for name in ("red", "lime", "blue", "yellow", "black", "white", "grey")]
     files = saved([*map(page_of_text, range(4)), shot, recoloured, *plain])
     assert picture_numbers(fingerprints_of(files)) == [*range(13)]
+
+
+def test_white_logos_differ_and_are_known_by_fingerprints_that_were_stored_when_they_looked_blank(saved):
+    prints = fingerprints_of(saved([logo("white", word) for word in ("KIRA", "VOLT")]))
+    assert picture_numbers(prints) == [0, 1]
+    stored = fingerprints_of(saved([Image.new("RGB", logo("white").size, "white")])).copy()
+    stored["digest"] = prints["digest"][0]
+    assert has_copy_in(prints, stored).tolist() == [True, False]
 
 
 def test_real_photos_match_their_copies_alone(real_data, saved):

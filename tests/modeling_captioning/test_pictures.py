@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageDraw
 
 from modeling_captioning.media import MEDIA_SUFFIXES, MediaError, check_media, read_frames
 
@@ -71,6 +71,39 @@ def test_what_is_transparent_shows_white():
     assert pixels(saved(colour.convert("LA")))[0, :2, 0].tolist() == [255, 127]
     for values in (np.array([[7, 0]], np.uint8), np.array([[7, 0]], np.uint16)):
         assert pixels(saved(Image.fromarray(values), transparency=7))[0, :, 0].tolist() == [255, 0]
+
+
+def logo(ink, word="KIRA", badge=None):
+    picture = Image.new("RGBA", (240, 80))
+    draw = ImageDraw.Draw(picture)
+    draw.text((90, 20), word, fill=ink, font_size=36)
+    if badge:
+        draw.ellipse((4, 4, 76, 76), fill=badge)
+    return picture
+
+
+@pytest.mark.parametrize("badge", [None, "black", "navy"])
+@pytest.mark.parametrize("ink", ["white", "ivory", "black"])
+def test_all_that_is_drawn_shows_against_its_backing(ink, badge):
+    picture = logo(ink, badge=badge)
+    is_drawn = np.asarray(picture.getchannel("A")) == 255
+    for source in (saved(picture), saved(picture, "GIF"), saved(picture.convert("LA")), np.asarray(picture)):
+        shown = pixels(source)
+        assert np.abs(shown[is_drawn] - shown[0, 0]).max(1).min() > 90
+        assert (shown[0, 0] == 255).all() == (ink == "black")
+
+
+def test_white_inside_a_dark_outline_keeps_the_white_backing():
+    product = Image.new("RGBA", (80, 80))
+    ImageDraw.Draw(product).rectangle((10, 10, 70, 70), fill="white", outline="navy", width=2)
+    assert pixels(saved(product))[0, 0].tolist() == [255, 255, 255]
+
+
+def test_a_white_drawing_shows_in_sixteen_bits_and_in_a_clip():
+    values = np.pad(np.full((4, 4), 65535, np.uint16), 4, constant_values=7)
+    assert np.ptp(pixels(saved(Image.fromarray(values), transparency=7))) > 90
+    clip = saved(logo("white"), "GIF", save_all=True, append_images=[logo("white", "VOLT")], disposal=2)
+    assert all(np.ptp(np.asarray(frame)) > 90 for frame in read_frames(clip, 2))
 
 
 def test_a_transparent_palette_entry_shows_white(gif):

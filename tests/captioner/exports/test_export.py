@@ -21,6 +21,7 @@ from modeling_captioning import pipeline
 from modeling_captioning.decoding_cider import NgramFrequencies, mean_cider
 from modeling_captioning.decoding_options import set_decoding
 from modeling_captioning.styling import learn_style
+from tests.modeling_captioning.test_pictures import logo
 from tests.paths import RELEASED
 from trainers.adapters.captioner import CaptionerAdapter
 
@@ -127,6 +128,7 @@ def test_pictures_give_the_models_pixels(exported, tiny_model_folder, tmp_path):
         "cmyk.jpg": (picture.convert("CMYK"), {}),
         "other-profile.jpg": (picture, {"icc_profile": lab}),
         "faded.png": (faded, {}),
+        "white-logo.png": (logo("white"), {}),
         "palette.gif": (picture.convert("P"), {"transparency": 0}),
         "deep.png": (Image.fromarray(np.asarray(picture.convert("L"), np.uint16) * 257), {}),
         "floats.tif": (Image.fromarray(np.asarray(picture.convert("L"), np.float32) / 255), {}),
