@@ -1,5 +1,7 @@
 """All that using a model asks of it. The pipeline and confidence are written against this, for every kind of model."""
 
+import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +20,12 @@ from .decoding_options import resolve_options
 from .decoding_state import Tensors
 from .vision import masked_mean
 
+logger = logging.getLogger(__name__)
+
 DETAILS = ("return_tags", "return_objects", "return_attention")
 _BEAMS, _MOST_NATS_BEHIND = 8, 5  # A caption that is less likely than that may invent the fact.
+# Up to the last end of a sentence, or of a line that is no heading. The number of a list's item ends neither.
+_WHOLE_SENTENCES = re.compile(r"""(?s).*(?:(?<!\n\d)(?<!\n\d\d)[.!?]["”')*]*(?!\S)|[。！？]|[^:\s](?<!:\*\*)(?=\n))""")
 
 Captions = list[dict[str, Any]]  # One input's captions, as the pipeline returns them.
 
@@ -47,6 +53,7 @@ class Predictor(ABC):
         reads_features: Whether inputs are stored features, and not pictures or clips.
         context_columns: The names of the facts that it needs about each input.
         confidence_samples: How many samples a caption is compared with.
+        drops_cut_sentence: Whether a text that reaches the limit on its length ends on its last whole sentence.
     """
 
     model: Any
@@ -57,6 +64,7 @@ class Predictor(ABC):
     reads_features = False
     context_columns: Sequence[str] = ()
     confidence_samples = 32
+    drops_cut_sentence = False
 
     @property
     def device(self) -> torch.device:
@@ -146,8 +154,12 @@ class Predictor(ABC):
             for captions, values in zip(written, self.confidence(inputs, written).tolist(), strict=True):
                 for caption, value in zip(captions, values, strict=True):
                     caption.details.update(confidence=value, confidence_kind=kind)
+        if not return_lengths and (cut := sum(not captions[0].ended for captions in written)):
+            logger.warning("%d of %d captions are cut short. --max-new-tokens lets them go on.", cut, len(written))
 
         def entry(caption: Caption) -> dict[str, Any]:
+            if self.drops_cut_sentence and not caption.ended and (whole := _WHOLE_SENTENCES.match(caption.text)):
+                caption = caption._replace(text=whole[0])
             score = {"score": caption.score} if options.get("return_scores") else {}
             length = {"length": int((caption.tokens >= 0).sum()), "ended": caption.ended} if return_lengths else {}
             return {"generated_text": caption.text, **score, **length, **caption.details}

@@ -119,12 +119,10 @@ def _stock_pipeline(model: Any, **options: Any) -> Any:
     if isinstance(model, str | Path):
         model = StockCaptioner(model, **_suited(model, settings, options.get("device")) | settings)
         config = model.model.generation_config
-        if (
-            "prompt" in settings
-            and model.prompter.family == "chat"
-            and not (config.max_new_tokens or config.max_length)
-        ):
-            model.set_decoding({"max_new_tokens": _LONGEST_ANSWER})
+        if "prompt" in settings and model.prompter.family == "chat":
+            model.drops_cut_sentence = True
+            if not (config.max_new_tokens or config.max_length):
+                model.set_decoding({"max_new_tokens": _LONGEST_ANSWER})
     elif isinstance(model, StockCaptioner):
         if settings:
             raise ValueError(f"A StockCaptioner holds its own settings. Give {min(settings)} to that.")

@@ -114,6 +114,24 @@ def test_a_prompt_alone_asks_it(smolvlm, captioner, shapes):
 
 
 @pytest.mark.parametrize(
+    ("whole", "rest"),
+    [
+        ('It is red. It says "Stop."', " It is 12.5 m away, and"),
+        ("There are two things:\n1. A red circle.", "\n2. A blue"),
+        ("It is a table.\n| 20 | 10 |", "\n\n**Summary:**\nThe rows"),
+        ("图中有一个圆。", "它是"),
+        ("A single sentence that goes on and", ""),
+    ],
+)
+def test_an_answer_that_is_cut_ends_on_a_whole_sentence_and_is_counted(
+    captioner, smolvlm, shapes, monkeypatch, whole, rest
+):
+    monkeypatch.setattr(api.StockCaptioner, "_texts", lambda _, tokens: [whole + rest] * len(tokens))
+    result = captioner("caption", "--detailed", "--json", "--max-new-tokens", 2, shapes["test"][0]["file"])
+    assert json.loads(result.out)["caption"] == whole and "1 of 1 captions are cut short" in result.err
+
+
+@pytest.mark.parametrize(
     ("bytes_for_a_weight", "expected"),
     [(40, (None, None)), (10, (8, None)), (5, (8, "bfloat16"))],
 )
