@@ -23,7 +23,7 @@ from modeling_captioning.model_folder import ExtraFiles
 from modeling_captioning.modeling_base import CaptionerOutput
 from modeling_captioning.predictor import DETAILS, Caption, Captions, by_input
 from modeling_captioning.processing_captioning import IGNORED
-from modeling_captioning.vocabulary import length_limit
+from modeling_captioning.vocabulary import whole_length
 from trainers.adapters.base import Adapter, Rollouts, Tensors
 from trainers.adapters.stock import decoding, lora
 from trainers.adapters.stock.folder import read_description, write_folder
@@ -56,7 +56,7 @@ class StockCaptioner(Adapter):
         frozen_weights: Under LoRA, how the other weights are loaded: float32, bfloat16 or 4bit.
         num_frames: Of a clip, for a model that reads clips. By default its own number, or 8.
         train_backbone: Also train the vision tower.
-        max_caption_length: Tokens of a caption. By default, what keeps 99% of the training captions whole.
+        max_caption_length: Tokens of a caption. By default, what keeps the training captions whole.
         dtype, hub_options: For loading.
     """
 
@@ -169,7 +169,7 @@ class StockCaptioner(Adapter):
         rows.require_spellable()
         super().prepare_for(rows)
         self._trained_on_clips = rows.has_clips
-        rows.max_caption_length = self.max_caption_length = self.max_caption_length or length_limit(
+        rows.max_caption_length = self.max_caption_length = self.max_caption_length or whole_length(
             rows.caption_lengths()
         )
         if not self.record()["stages"]:
