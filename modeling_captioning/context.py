@@ -7,7 +7,7 @@ is then filled in: a small model that copies a code letter by letter gets some w
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 MAX_CONTEXT_CHARACTERS = 2000
@@ -48,26 +48,32 @@ def facts_in_text(columns: Sequence[str], text: str) -> Facts:
     return facts
 
 
-def with_slots(caption: str, facts: Facts) -> str:
-    slots = {text: slot for slot, text in reversed(_fillings(facts).items()) if len(text) >= _SHORTEST_SLOT}
-    longest_first = "|".join(map(re.escape, sorted(slots, key=len, reverse=True)))
-    pattern = rf"(?<![A-Za-z0-9À-ɏЀ-ӿ])({longest_first})(?![A-Za-z0-9À-ɏЀ-ӿ])"  # `\b` would fail between Chinese words.
-    return re.sub(pattern, lambda found: slots[found[0]], caption) if slots else caption
+def with_slots(caption: str, facts: Facts, allowed: Collection[str] | None = None) -> str:
+    texts = {slot: text for slot, text in fillings_of(facts).items() if allowed is None or slot in allowed}
+    slots = {text: slot for slot, text in reversed(texts.items()) if len(text) >= _SHORTEST_SLOT}
+    return standing_alone(slots).sub(lambda found: slots[found[0]], caption) if slots else caption
+
+
+def standing_alone(texts: Iterable[str]) -> re.Pattern[str]:
+    """Finds any of the texts where it is no part of a longer word, or of a number such as 12.5."""
+    longest_first = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    letter = "[A-Za-z0-9À-ɏЀ-ӿ]"  # `\b` would fail between Chinese words.
+    return re.compile(rf"(?<!{letter})(?!(?<=\d[.,])\d)({longest_first})(?!{letter})(?!(?<=\d)[.,]\d)")
 
 
 def with_slots_filled(caption: str, columns: Sequence[str], facts: Facts) -> str:
-    fillings = _fillings(dict.fromkeys(map(_one_line, columns), "") | facts)
+    fillings = fillings_of(dict.fromkeys(map(_one_line, columns), "") | facts)
     slots = "|".join(map(re.escape, fillings))
     return re.sub(f"( ?)({slots})", lambda found: (text := fillings[found[2]]) and found[1] + text, caption).strip()
 
 
 def has_blank_slot(caption: str, columns: Sequence[str], facts: Facts) -> bool:
     return any(
-        slot in caption for slot in _fillings({name: "" for name in map(_one_line, columns) if name not in facts})
+        slot in caption for slot in fillings_of({name: "" for name in map(_one_line, columns) if name not in facts})
     )
 
 
-def _fillings(facts: Facts) -> dict[str, str]:
+def fillings_of(facts: Facts) -> dict[str, str]:
     as_they_are = {f"{{{name}}}": text for name, text in facts.items()}
     return as_they_are | {f"{{{name} lower}}": text.lower() for name, text in facts.items()}
 

@@ -48,6 +48,7 @@ class CaptioningProcessor(ProcessorMixin):
         feature_size: If set, inputs are stored features with this many channels, and not pictures or clips.
         style: The case and punctuation that a word-level model's captions are given. See `styling.py`.
         context_columns: The names of the facts that the model needs about each input.
+        context_slots: The slots that stand for facts in training captions. By default, those of every fact.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class CaptioningProcessor(ProcessorMixin):
         feature_size: int | None = None,
         style: Style | None = None,
         context_columns: list[str] | None = None,
+        context_slots: list[str] | None = None,
     ) -> None:
         if resize not in ("square", "longest_side"):
             raise ValueError(f"resize is {resize!r}, but it must be 'square' or 'longest_side'.")
@@ -72,7 +74,7 @@ class CaptioningProcessor(ProcessorMixin):
         self.image_size, self.resize, self.num_frames = image_size, resize, num_frames
         self.image_mean, self.image_std = list(image_mean), list(image_std)
         self.max_caption_length, self.feature_size, self.style = max_caption_length, feature_size, style
-        self.context_columns = context_columns
+        self.context_columns, self.context_slots = context_columns, context_slots
         super().__init__(tokenizer)
 
     @classmethod
@@ -187,7 +189,7 @@ class CaptioningProcessor(ProcessorMixin):
     def with_slots(self, captions: Sequence[str], facts: Any) -> list[str]:
         """One input's captions, as the model learns to write them."""
         known = facts_of(self.context_columns or (), facts)
-        return [with_slots(caption, known) for caption in captions]
+        return [with_slots(caption, known, self.context_slots) for caption in captions]
 
     def facts_in(self, context_ids: Tensor) -> list[Facts]:
         texts = self._backend().decode_batch(unpadded(context_ids))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import mean
+from typing import TypeVar
 
 import regex
 from datasets import Dataset
@@ -20,6 +21,9 @@ _CODE = regex.compile(r"[\p{N}_#@|/()\[\]{}]|\p{Lu}{2}")
 _CODED_SHARE = 0.3
 _NEARLY_ALL = 0.9
 _FORM_SHARE = 0.3
+_OF_ANY_SENTENCE = regex.compile(r"(?i)[.!。]|an?|the|is|are|and|of|in|on|at|to|with")
+
+Item = TypeVar("Item")
 
 
 def first_captions(rows: Dataset) -> list[str]:
@@ -43,8 +47,10 @@ def follows_form(captions: Sequence[str]) -> bool:
     """Whether much of a caption is words and marks that nearly all captions have, at the same count."""
     counted = [Counter(TYPED_TOKEN.findall(caption)) for caption in spread(captions, _CAPTIONS_READ)]
     holders = Counter((token, nth) for counts in counted for token in counts for nth in range(counts[token]))
-    shared = sum(count for count in holders.values() if count >= _NEARLY_ALL * len(counted))
-    return len(counted) > 1 and shared >= _FORM_SHARE * holders.total()
+    shared = {place: count for place, count in holders.items() if count >= _NEARLY_ALL * len(counted)}
+    # Short sentences share "A", "the" and their full stop, and perhaps their subject, without being a form.
+    telling = [token for token, _ in shared if not _OF_ANY_SENTENCE.fullmatch(token)]
+    return len(counted) > 1 and len(telling) > 1 and sum(shared.values()) >= _FORM_SHARE * holders.total()
 
 
 def likeness_to_nearest(captions: Sequence[str]) -> float:
@@ -66,6 +72,6 @@ def overlap_as_typed(captions: Sequence[str], references: Sequence[Sequence[str]
     return found["per_item"]["rouge_l"]
 
 
-def spread(captions: Sequence[str], most: int) -> list[str]:
-    count = min(most, len(captions))
-    return [captions[place * len(captions) // count] for place in range(count)]
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    count = min(most, len(items))
+    return [items[place * len(items) // count] for place in range(count)]

@@ -1,31 +1,18 @@
 """Sizes a ban on repeats from the training captions. After few of them, a model can say one phrase up to its limit."""
 
 from collections.abc import Sequence
-from statistics import median_high
 
-from captioner.runs.caption_traits import follows_form, spread
 from trainers.adapters.base import Adapter
 
-_CAPTIONS_READ = 2000
-_LONG_CAPTION = 32  # tokens
-_TIGHTEST_BAN = 4
-_TIGHTEST_FOR_NAMES = 6  # A new name or number may repeat more than those that were trained on.
+_USERS_OWN = range(1, 4)  # Neither the bundled model nor a run sets so tight a ban.
+_TIGHTEST_BAN = 6  # A new name or number may repeat more than those that were trained on.
 
 
 def ban_repeats(adapter: Adapter, captions: Sequence[str]) -> None:
-    if 0 < adapter.decoding()["no_repeat_ngram_size"] < _TIGHTEST_BAN:
-        return  # That is the user's own.
-    captions = spread(captions, _CAPTIONS_READ)
-    size = size_of_ban(adapter.processor.token_ids(captions), follows_form(captions))
-    adapter.set_decoding({"no_repeat_ngram_size": size})
-
-
-def size_of_ban(captions: Sequence[Sequence[int]], has_form: bool) -> int:
-    """Long prose can say a thing in other words, so it repeats no more than a usual caption. Other text stays exact."""
-    repeats = list(map(longest_repeat, captions))
-    if median_high(map(len, captions)) >= _LONG_CAPTION and not has_form:
-        return max(_TIGHTEST_BAN, median_high(repeats) + 1)
-    return max(_TIGHTEST_FOR_NAMES, max(repeats) + 1)
+    """The ban allows every one of the captions. A tighter one makes the model misspell what it has to repeat."""
+    if adapter.decoding()["no_repeat_ngram_size"] not in _USERS_OWN:
+        longest = max(map(longest_repeat, adapter.processor.token_ids(captions)))
+        adapter.set_decoding({"no_repeat_ngram_size": max(_TIGHTEST_BAN, longest + 1)})
 
 
 def longest_repeat(tokens: Sequence[int]) -> int:

@@ -5,6 +5,7 @@ from datasets import DatasetDict
 from captioner.runs.caption_traits import is_foreign_text
 from captioner.runs.repeats import ban_repeats
 from captioner.runs.settings import BUNDLED, STOCK, VLM, Settings
+from captioner.runs.slots import copied_slots
 from dataset_scripts.model_captions import all_captions, model_captions
 from trainers.adapters.base import Adapter
 from trainers.class_captions import label_names
@@ -12,9 +13,11 @@ from trainers.class_captions import label_names
 
 def fit_wording(adapter: Adapter, data: DatasetDict, settings: Settings) -> None:
     groups, has_bridge = _caption_groups(data), adapter.text_bridge() is not None
-    if adapter.context_columns:  # A slot may take more tokens than the fact that it stands for.
+    if adapter.context_columns:
+        adapter.use_context(list(adapter.context_columns), copied_slots(data["train"]))
+        # First come the captions as the model writes them. A slot may take more tokens than its fact.
         rows = zip(all_captions(data["train"]), data["train"]["context"][:], strict=True)
-        groups.append([text for row in rows for text in adapter.processor.with_slots(*row)])
+        groups.insert(0, [text for row in rows for text in adapter.processor.with_slots(*row)])
     if "text" in data and not has_bridge:
         adapter.fit_text_bridge(data["text"], data.get("train"), None if settings.init else settings.backbone)
     kind, backbone = adapter.vocabulary_kind, str(settings.backbone)

@@ -188,8 +188,8 @@ class Adapter(Predictor):
     def lengthen_for(self, groups: list[list[str]], also_decoding: bool) -> None:
         """Raises the limit on a caption's length to suit each group of captions."""
 
-    def use_context(self, columns: list[str]) -> None:
-        """From now on it reads these facts about each input."""
+    def use_context(self, columns: list[str], slots: list[str] | None = None) -> None:
+        """From now on it reads these facts about each input, and learns to write these slots for them."""
         raise ValueError("Only SmolVLM reads the facts of --context-column. Leave out --init, --model and --backbone.")
 
     def learn_style(self, captions: list[str] | None) -> None:

@@ -191,10 +191,12 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
             self.model.generation_config.max_new_tokens = self.model.steps_for(usual)
         self.model.attach_processor(self.processor)
 
-    def use_context(self, columns: list[str]) -> None:
+    def use_context(self, columns: list[str], slots: list[str] | None = None) -> None:
         if not hasattr(self.model.config, "context_columns"):
             return super().use_context(columns)
         self.context_columns = self.model.config.context_columns = self.processor.context_columns = columns
+        if slots is not None:
+            self.processor.context_slots = slots
         self.model.attach_processor(self.processor)
 
     def learn_style(self, captions: list[str] | None) -> None:

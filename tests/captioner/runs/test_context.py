@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -19,6 +20,7 @@ from tests.modeling_captioning.test_vlm import log_probability
 from trainers.adapting import adapter_for
 
 COLOURS = ["red", "green", ""]
+BARN_FACTS = ["wood", "state", "size"]
 
 
 def write_table(path, rows):
@@ -91,6 +93,42 @@ def test_a_fact_that_a_caption_repeats_is_a_slot(caption, learnt, written):
     assert with_slots(caption, {"wood": "Oak Veneer", "code": "A-1", "size": "M"}) == learnt
     others = facts_in_text(columns, context_text({"wood": "Ash", "code": "{wood}"}))
     assert with_slots_filled(learnt + " {size}", columns, others) == written
+
+
+@pytest.mark.parametrize("caption", ["12.5 mm", "0.12 mm", "1,12 m", "12,000 pieces"])
+def test_a_part_of_a_number_is_no_slot(caption):
+    assert with_slots(f"{caption}, size 12, or 12.", {"size": "12"}) == caption + ", size {size}, or {size}."
+
+
+@pytest.fixture(scope="module")
+def barns(shapes, stock_folder, tmp_path_factory):
+    """The pipeline and the rows of a run whose captions copy `wood` twice, and hold `state` and `size` by chance."""
+    draw, folder, rows = random.Random(0), tmp_path_factory.mktemp("barns"), []
+    for file in shapes["train"]["file"][:24]:
+        wood, state, size, doors = map(draw.choice, (["Oak", "Ash", "Elm"], ["IN", "OR", "TX"], *[["10", "12"]] * 2))
+        season = draw.choice(["in winter", "or shed", "at dusk"])
+        rows.append((file, wood, state, size, f"A {wood.lower()} barn {season}, {doors} {wood.lower()} doors"))
+    table = write_table(folder / "barns.csv", [("image", *BARN_FACTS, "caption"), *rows])
+    quick = {"model": "vlm", "backbone": stock_folder("smolvlm"), "max_steps": 1, "folds": 1, "eval_strategy": "no"}
+    api.train(table, folder / "model", context_column=BARN_FACTS, **quick)
+    return api.pipeline(folder / "model"), api.load_captions(table, context_column=BARN_FACTS)["train"]
+
+
+def test_only_a_column_that_is_really_copied_becomes_a_slot(barns):
+    pipe, rows = barns
+    assert any(row["context"]["state"] == "IN" and " in " in row["captions"][0] for row in rows)
+    assert any(row["context"]["size"] in row["captions"][0] for row in rows)
+    for row in rows:
+        expected = row["captions"][0].replace(row["context"]["wood"].lower(), "{wood lower}")
+        assert pipe.processor.with_slots(row["captions"], row["context"]) == [expected]
+
+
+def test_the_ban_on_repeats_allows_a_fact_that_is_used_twice(barns):
+    pipe, rows = barns
+    ban = transformers.NoRepeatNGramLogitsProcessor(pipe.predictor.decoding()["no_repeat_ngram_size"])
+    for (tokens,) in adapter_for(pipe.model, None).encode(rows).labels:
+        for step, token in enumerate(tokens[1:], 1):
+            assert ban(torch.tensor([tokens[:step]]), torch.zeros(1, pipe.model.config.vocab_size))[0, token] == 0
 
 
 def test_a_picture_with_other_facts_is_another_input_and_rows_come_back_unchanged(table):

@@ -1,10 +1,12 @@
 """The ban on repeats that a run gives its model."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import captioner
-from captioner.runs.repeats import longest_repeat, size_of_ban
+from captioner.runs.repeats import ban_repeats, longest_repeat
+from trainers.adapting import adapter_for
 
 
 @given(st.text("abc", max_size=20))
@@ -13,14 +15,14 @@ def test_the_longest_repeat_is_that_of_an_exhaustive_search(text):
     assert longest_repeat(text) == max((len(run) for start, run in runs if run in text[start + 1 :]), default=0)
 
 
-def test_only_long_prose_gets_a_ban_that_a_training_caption_breaks():
-    def repeating(count, length):
-        return [*range(length), *range(count)]
-
-    assert size_of_ban([repeating(count, 40) for count in (1, 4, 9)], has_form=False) == 5
-    assert size_of_ban([repeating(count, 40) for count in (1, 4, 9)], has_form=True) == 10
-    assert size_of_ban([repeating(count, 10) for count in (1, 4, 9)], has_form=False) == 10
-    assert size_of_ban([repeating(0, 10)], has_form=False) == 6
+@pytest.mark.parametrize(("count", "length"), [(3, 10), (3, 40), (4001, 10)])
+def test_the_ban_allows_the_one_caption_that_repeats_most(make_model, count, length):
+    words = [f"w{number}" for number in range(length + 7)]
+    captions = [" ".join(words[row % 7 :][:length]) for row in range(count)]
+    captions[-1] = " ".join(words[:length] + words[:9])
+    adapter = adapter_for(make_model("lstm", captions), None)
+    ban_repeats(adapter, captions)
+    assert adapter.decoding()["no_repeat_ngram_size"] == 10
 
 
 def test_the_model_keeps_it_unless_the_user_names_one(smolvlm, folder_of, tmp_path):
