@@ -21,6 +21,7 @@ from modeling_captioning.architectures import ARCHITECTURES
 from modeling_captioning.hub_download import optional_file
 from modeling_captioning.loading import is_stock, read_config
 from modeling_captioning.model_folder import BRIDGE_NAME
+from modeling_captioning.modeling_base import DROPOUT_LAYERS
 from trainers import CaptionTrainingArguments, GPCTrainingArguments
 from trainers.adapters.stock.machine import training_defaults
 
@@ -109,14 +110,19 @@ def chosen_sizes(config: Layer, stored_features: bool) -> Layer:
 
 
 def _going_on_from(init: str, values: Layer, data: DatasetDict) -> Layer:
-    if (architecture := architecture_of_init(init)) == STOCK:
+    architecture = architecture_of_init(init)
+    config = {} if architecture == STOCK else read_config(bundled.FOLDER if init == BUNDLED else init)[1]
+    for name, value in values["architecture"].items():
+        if value != config.get(name) and (architecture == STOCK or name not in DROPOUT_LAYERS):
+            kind = "a model of transformers" if architecture == STOCK else "a trained model"
+            raise ValueError(f"{init} is {kind}, so {name} cannot be {value}. Leave out --init, or the architecture.")
+    if architecture == STOCK:
         suited = {**training_defaults(init, values), "init": init}
         has_adapters = (suited | values).get("lora_rank") or optional_file(init, "adapter_config.json")
         return merged(_stage_defaults("lora" if has_adapters else "pretrained"), _start_file(STOCK), suited)
     # A saved model brings its own sizes and decoding.
     recipe = in_sections(checked(ARCHITECTURES[architecture].default_recipe))
     recipe.update(architecture={}, decoding={})
-    config = read_config(bundled.FOLDER if init == BUNDLED else init)[1]
     layers = (
         [_vlm_defaults(data)] if architecture == VLM else [_stage_defaults("scratch"), _start_file("scratch"), recipe]
     )

@@ -93,8 +93,6 @@ def load_start(source: str | Path, settings: Settings) -> Adapter:
     else:
         model = _bundled_start() if source == BUNDLED else load_model(source, torch.float32)
         adapter = CaptionerAdapter(_adjusted(model, settings))
-    if source == settings.init and settings.architecture.keys() - ({} if settings.model == STOCK else DROPOUT_LAYERS):
-        logger.warning("The recipe's architecture is not used: %s brings its own.", source)
     adapter.set_decoding(settings.decoding)
     return adapter
 

@@ -102,6 +102,21 @@ def test_the_traits_of_captions():
     assert overlap_as_typed(["a (Dog)"], [["a (dog)"]]) == pytest.approx([75])
 
 
+@pytest.mark.parametrize(
+    "sentence", ["A {} {}.", "A {} sleeps in the {}.", "The {} is on the {}.", "Ein {} {}.", "A dog and a {} {}."]
+)
+def test_a_few_plain_sentences_are_prose(data_of, sentence):
+    captions = [sentence.format(*WORDS[row::6]) for row in range(6)]
+    rates = [resolved(data_of(texts, 6), model="vlm").xe["learning_rate"] for texts in (captions, VARIED, CATALOGUE)]
+    assert rates[0] == rates[1] < rates[2]
+
+
+def test_an_architecture_that_the_start_cannot_take_is_refused(data_of):
+    assert resolved(data_of(VARIED), init="bundled", architecture={"hidden_size": 384, "dropout": 0.4}).architecture
+    with pytest.raises(ValueError, match="hidden_size cannot be 64"):
+        resolved(data_of(VARIED), init="bundled", architecture={"hidden_size": 64})
+
+
 def test_rl_follows_from_the_bundled_model_with_enough_prose(data_of):
     settings = resolved(data_of(FOREIGN, 100))
     assert settings.stages == ["xe", "rloo"] and settings.folds is None and settings.rl["share_reward"]
