@@ -16,11 +16,11 @@ from caption_common.messages import quiet_transformers
 from caption_metrics import score
 from captioner import pipeline
 from dataset_scripts import load_captions
+from dataset_scripts.attributes import facts_of
 from dataset_scripts.selection import keep_inputs
-from modeling_captioning.confidence import GOOD_CIDER
 from trainers.adapters.base import Adapter
 from trainers.adapting import adapter_for
-from trainers.calibration import in_batches
+from trainers.calibration import are_good, in_batches
 
 
 def captions_and_confidence(adapter: Adapter, rows: Any) -> tuple[list[str], list[float]]:
@@ -44,7 +44,7 @@ def figures_on(adapter: Adapter, rows: Any) -> dict[str, float]:
         "surest_half": table.cider[: len(table) // 2].mean(),
         "other_half": table.cider[len(table) // 2 :].mean(),
         "mean_confidence": table.confidence.mean(),
-        "share_good": (table.cider >= GOOD_CIDER).mean(),
+        "share_good": are_good(cider, facts_of(rows).wrong(captions)).float().mean(),
     }
     return {name: round(float(value), 3) for name, value in figures.items()}
 

@@ -7,7 +7,7 @@ from caption_metrics.inputs import as_list
 from caption_metrics.tokenizers import resolve_tokenizer, split_captions
 
 # English words that all but never end a caption. Particles ("lying down", "a hat on", "passing by") often do.
-_DANGLING = frozenset("a an the and or but of with at to from into onto for their its while is are".split())  # noqa: SIM905
+DANGLING = frozenset("a an the and or but of with at to from into onto for their its while is are".split())  # noqa: SIM905
 
 
 def exact_share(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
@@ -36,7 +36,7 @@ def diagnose(
     result = {
         "mean_length": sum(map(len, tokenized)) / size,
         "distinct": 100 * len(distinct) / size,
-        "dangling": 100 * sum(tokens[-1].lower() in _DANGLING for tokens in tokenized if tokens) / size,
+        "dangling": 100 * sum(tokens[-1].lower() in DANGLING for tokens in tokenized if tokens) / size,
     }
     if training_captions is not None:
         copied = distinct.intersection(map(tuple, split_captions(training, tokenizer, independent=True)))

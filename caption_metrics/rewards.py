@@ -7,6 +7,7 @@ from itertools import repeat
 
 import numpy as np
 
+from caption_metrics.facts import Facts
 from caption_metrics.inputs import flatten_references
 from caption_metrics.metrics import METRICS
 from caption_metrics.references import Batch, References
@@ -14,8 +15,10 @@ from caption_metrics.tokenizers import as_typed, resolve_tokenizer, split_captio
 from caption_metrics.tokens import Tokens
 
 _TYPED = "typed_rouge_l"  # ROUGE-L that counts case and marks.
-_METRIC_OF = {"cider_d": "cider_d", "rouge_l": "rouge_l", _TYPED: "rouge_l"}
+FACTS = "facts"  # The share of a row's facts that the caption has right.
+_METRIC_OF = {"cider_d": "cider_d", "rouge_l": "rouge_l"}
 _METRIC_OF |= {f"bleu_{order}": "bleu" for order in (1, 2, 3, 4)}
+_NAMES = (*_METRIC_OF, _TYPED, FACTS)
 _TERM = re.compile(r"(?:(?P<weight>[\d.]+(?:e-?\d+)?)\s*\*\s*)?(?P<name>\w+)")
 
 
@@ -28,9 +31,9 @@ def parse_reward(spec: str) -> dict[str, float]:
             weight = float(match["weight"] or 1) if match else math.nan
         except ValueError:
             weight = math.nan
-        if not match or match["name"] not in _METRIC_OF or not math.isfinite(weight):
+        if not match or match["name"] not in _NAMES or not math.isfinite(weight):
             raise ValueError(
-                f"cannot read {term.strip()!r} in the reward {spec!r}: use one of {', '.join(_METRIC_OF)}, "
+                f"cannot read {term.strip()!r} in the reward {spec!r}: use one of {', '.join(_NAMES)}, "
                 "or a weighted sum such as cider_d+0.5*bleu_4"
             )
         weights[match["name"]] = weights.get(match["name"], 0.0) + weight
@@ -39,8 +42,19 @@ def parse_reward(spec: str) -> dict[str, float]:
     return weights
 
 
-def prepare_reward(spec: str, references: Sequence[Sequence[str]], tokenizer: str = "auto") -> "Reward":
+def require_facts(spec: str, has_facts: bool) -> None:
+    if FACTS in parse_reward(spec) and not has_facts:
+        raise ValueError(
+            f"the reward {FACTS!r} needs a table with a column whose values the captions usually name, such as a "
+            "colour, and this data has none: leave it out"
+        )
+
+
+def prepare_reward(
+    spec: str, references: Sequence[Sequence[str]], tokenizer: str = "auto", facts: Facts | None = None
+) -> "Reward":
     """A reward against the raw training captions of each input, which also give the document frequencies."""
+    require_facts(spec, bool(facts))
     weights = parse_reward(spec)
     captions, per_item = flatten_references(references)
 
@@ -50,17 +64,19 @@ def prepare_reward(spec: str, references: Sequence[Sequence[str]], tokenizer: st
         )
 
     typed = prepared(as_typed(captions), "whitespace") if _TYPED in weights else None
-    reward = Reward(weights, prepared(captions, resolve_tokenizer(tokenizer, captions)), typed)
+    reward = Reward(weights, prepared(captions, resolve_tokenizer(tokenizer, captions)), typed, facts)
     # Builds the indexes that these scores need now, so that the first training step does not.
     reward([0], [""], [True])
     return reward
 
 
 class Reward:
-    def __init__(self, weights: dict[str, float], references: References, typed: References | None = None) -> None:
+    def __init__(
+        self, weights: dict[str, float], references: References, typed: References | None, facts: Facts | None
+    ) -> None:
         self._weights = weights
-        self._metrics = list(dict.fromkeys(_METRIC_OF[name] for name in weights if name != _TYPED))
-        self._references, self._typed = references, typed
+        self._metrics = list(dict.fromkeys(_METRIC_OF[name] for name in weights if name in _METRIC_OF))
+        self._references, self._typed, self._facts = references, typed, facts
 
     def __call__(self, items: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> np.ndarray:
         """The unscaled reward of each raw caption, against the references of the input `items[i]`.
@@ -85,4 +101,6 @@ class Reward:
         scores = scores_of(self._metrics, self._references, captions)
         if self._typed is not None:
             scores[_TYPED] = scores_of(["rouge_l"], self._typed, as_typed(captions))["rouge_l"]
+        if self._facts and FACTS in self._weights:
+            scores[FACTS] = self._facts.shares_right(captions, items)
         return sum((weight * scores[name] for name, weight in self._weights.items()), np.zeros(len(indices)))

@@ -1,5 +1,6 @@
 """The named ways to cut captions into the tokens that metrics count."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -16,6 +17,10 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanm
 _UNSPACED_RUN = regex.compile(rf"[{_UNSPACED}]{{4}}")
 _SUGGESTION_SAMPLE = 1000
 TYPED_TOKEN = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}]+|\S")
+_POSSESSIVE = re.compile(r"'s\b")
+_ASCII_WORD = re.compile(r"[a-z0-9]+(?:(?<=\d)[.,]\d[a-z0-9]*)*")
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}\u200c\u200d--[{_UNSPACED}]]"
+_PLAIN_WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{P}}]\p{{M}}*|{_LETTER}+(?:(?<=\d)[.,]\d{_LETTER}*)*", regex.VERSION1)
 
 
 def tokenize(captions: Sequence[str], tokenizer: str = "auto") -> list[str]:
@@ -26,6 +31,13 @@ def tokenize(captions: Sequence[str], tokenizer: str = "auto") -> list[str]:
 def as_typed(captions: Sequence[str]) -> list[str]:
     """Words and marks, with their case, for the tokenizer "whitespace". Published scores set marks and case aside."""
     return [" ".join(TYPED_TOKEN.findall(caption))[:MAX_CAPTION_LENGTH] for caption in captions]
+
+
+def plain_words(text: str) -> tuple[str, ...]:
+    """For finding one text in another, in any script: "Men's Off-White 12.5" gives men, off, white and 12.5."""
+    if text.isascii():  # Several times as fast.
+        return tuple(_ASCII_WORD.findall(_POSSESSIVE.sub("", text.lower())))
+    return tuple(_PLAIN_WORD.findall(_POSSESSIVE.sub("", _fold(text).casefold().replace("ı", "i"))))
 
 
 def resolve_tokenizer(name: str, texts: Iterable[str]) -> str:

@@ -28,7 +28,7 @@ _NAMES = {
         VlmCaptionerConfig VlmCaptionerForConditionalGeneration Captioner CaptionerConfig register_architecture
     """,
     "modeling_captioning.words": "split_words",
-    "caption_metrics": "score tokenize DocumentFrequencies evaluate_module_path make_compute_metrics",
+    "caption_metrics": "score tokenize DocumentFrequencies Facts evaluate_module_path make_compute_metrics",
     "caption_metrics.rewards": "prepare_reward",
     "caption_metrics.diagnostics": "diagnose",
 }

@@ -1,5 +1,6 @@
 from caption_metrics import (
     DocumentFrequencies as DocumentFrequencies,
+    Facts as Facts,
     evaluate_module_path as evaluate_module_path,
     make_compute_metrics as make_compute_metrics,
     score as score,

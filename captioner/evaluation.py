@@ -7,10 +7,12 @@ from typing import Any
 
 from caption_common.messages import quiet_transformers
 from caption_common.options import flag, option, take_all
+from caption_metrics import Facts
 from captioner.calls import Result, takes
 from captioner.predictions.files import check_output_file, check_predictions_path, write_predictions
 from captioner.predictions.pipelines import ModelOptions, load_pipeline
 from captioner.predictions.scores import ScoringOptions, scored
+from dataset_scripts.attributes import facts_of
 from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.tables.names import split_named
 
@@ -69,7 +71,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
         raise ValueError("--calibrate takes a moment in one process. Run it without a launcher.")
     adapter = adapter_for(pipe.model)
     decoding, training_run = adapter.set_decoding(args.decoding()), adapter.record().get("run", {})
-    chosen = _inputs(adapter, source, read_options, args)
+    chosen, facts = _inputs_and_facts(adapter, source, read_options, args)
     rows, train, scorable = chosen.rows, chosen.train, any(chosen.rows["captions"][:])
     if not scorable and args.needs_references and (args.calibrate or not args.write_predictions):
         remedy = "A model's captions are no references: correct them, or add --write-predictions FILE."
@@ -100,14 +102,17 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
         if args.frequencies:
             extra["document_frequencies"] = FROM_TRAINING
     if args.calibrate:
-        extra["confidence_kind"] = _calibrate(adapter, Path(args.model[0]), chosen, args.scoring_tokenizer)
+        extra["confidence_kind"] = _calibrate(adapter, Path(args.model[0]), chosen, facts, args.scoring_tokenizer)
     # An out-of-fold caption that equals its own reference was not copied from it.
     has_training = train and not chosen.out_of_fold
     training = [caption for texts in train["captions"][:] for caption in texts] or None if has_training else None
-    return scored(args, ids, rows["file"][:], captions, rows["captions"][:], training_captions=training, extra=extra)
+    files, references = rows["file"][:], rows["captions"][:]
+    return scored(args, ids, files, captions, references, facts, training_captions=training, extra=extra)
 
 
-def _inputs(adapter: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions) -> Any:
+def _inputs_and_facts(
+    adapter: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions
+) -> tuple[Any, Facts]:
     from captioner.runs.data import source_name, with_context_of
     from captioner.runs.scored_inputs import Request, ScoredModel, choose_inputs
     from dataset_scripts.loading import to_datasets
@@ -129,7 +134,8 @@ def _inputs(adapter: Any, source: Any, read_options: dict[str, Any], args: Evalu
         writes_predictions=bool(args.write_predictions),
     )
     model = ScoredModel(" and ".join(args.model), adapter.seen(), adapter.record())
-    return choose_inputs(data, source_name(source), model, request)
+    chosen = choose_inputs(data, source_name(source), model, request)
+    return chosen, facts_of(chosen.rows, *data.values())
 
 
 def _captions_and_task_scores(
@@ -151,7 +157,7 @@ def _captions_and_task_scores(
     return found.captions, {name: round(value, 2) for name, value in found.metrics.items() if name != "loss"}
 
 
-def _calibrate(adapter: Any, folder: Path, chosen: Any, tokenizer: str) -> str:
+def _calibrate(adapter: Any, folder: Path, chosen: Any, facts: Facts, tokenizer: str) -> str:
     """Returns what the confidence now is."""
     from caption_common.atomic import write_file
     from caption_metrics.scoring import choose_tokenizer
@@ -170,11 +176,12 @@ def _calibrate(adapter: Any, folder: Path, chosen: Any, tokenizer: str) -> str:
     if spread is None:
         raise ValueError("This model has no calibration yet, so --calibrate also needs its training data as --data.")
     if chosen.out_of_fold:
-        trial = Trial(chosen.out_of_fold.signals, chosen.out_of_fold.captions, references)
+        trial = Trial(chosen.out_of_fold.signals, chosen.out_of_fold.captions, range(len(references)))
     else:
         trial = try_out(adapter, spread, adapter.encode(chosen.rows))
     tokenizer = choose_tokenizer(tokenizer, [text for texts in references for text in texts])
-    calibration = fit_calibration(spread, trial, tokenizer, chosen.train["captions"][:] if chosen.train else [])
+    training = chosen.train["captions"][:] if chosen.train else []
+    calibration = fit_calibration(spread, trial, references, facts, tokenizer, training)
     write_file(folder / CALIBRATION_NAME, calibration.to_bytes())
     logger.info("Wrote %s. The confidence is now a %s.", folder / CALIBRATION_NAME, calibration.kind)
     return calibration.kind

@@ -58,7 +58,7 @@ def train(
         return None
     run = record["run"]
     record["stages"] = record["stages"][run.get("earlier_stages", 0) :]
-    words = verdict(record["stages"], run, record["validation_ids"], record["references"])
+    words = verdict(record, record["validation_ids"], record["references"])
     logger.info("\n%s\n", words)
     validation = {stage["objective"]: stage["validation"].get("metrics", {}) for stage in record["stages"]}
     facts = {"decoding": record["model"]["decoding"], "skipped": record["run"]["skipped"], "url": record.get("url")}

@@ -9,13 +9,15 @@ from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, Li
 from dataset_scripts.readers.annotations import read_source
 from dataset_scripts.readers.items import Annotations, ReadOptions
 
+_RECORDS = ("context", "attributes")  # Each holds a text under the name of each of its columns.
+
 
 def load_captions(source: Any, **options: Any) -> DatasetDict:
     """Loads a folder, an annotation file, a Hub data set id, or a `Dataset` or `DatasetDict`; or joins a list.
 
     The splits are those of `train`, `validation` and `test` that have rows. A row is one picture or clip: `id`,
-    `file` (an absolute path) and `captions`, and where the data has them `objects`, `group`, `context` and
-    `model_captions`, which a model wrote.
+    `file` (an absolute path) and `captions`, and where the data has them `objects`, `group`, `context`,
+    `model_captions`, which a model wrote, and `attributes`, which are the table's other cells that captions name.
 
     With stored features, `file` says where they are.
 
@@ -49,8 +51,9 @@ def _features(annotations: Annotations) -> Features:
         features["objects"] = List(ClassLabel(names=annotations.object_names))
     if "group" in annotations.columns:
         features["group"] = Value("string")
-    if "context" in annotations.columns:
-        features["context"] = {name: Value("string") for name in annotations.columns["context"]}
+    for role in _RECORDS:
+        if role in annotations.columns:
+            features[role] = {name: Value("string") for name in annotations.columns[role]}
     if any(item.model_captions for items in annotations.splits.values() for item in items):
         features["model_captions"] = List(Value("string"))
     return Features(features)
@@ -62,8 +65,8 @@ def arrow_table(annotations: Annotations, split: str) -> pyarrow.Table:
     if "objects" in columns:
         numbers = {name: number for number, name in enumerate(annotations.object_names)}
         columns["objects"] = [names and [numbers[name] for name in names] for names in columns["objects"]]
-    if "context" in columns:
-        columns["context"] = [dict.fromkeys(features["context"], "") | (facts or {}) for facts in columns["context"]]
+    for role in columns.keys() & _RECORDS:
+        columns[role] = [dict.fromkeys(features[role], "") | (cells or {}) for cells in columns[role]]
     return pyarrow.Table.from_pydict(columns, schema=features.arrow_schema)
 
 

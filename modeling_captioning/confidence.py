@@ -11,7 +11,7 @@ from torch.nn import functional
 from .stored_tensors import stored_tensors
 
 CALIBRATION_VERSION = 1
-GOOD_CIDER = 50  # A caption that scores this much counts as good.
+GOOD_CIDER = 50  # A caption that scores this much is good, unless it has a wrong fact.
 USUAL_SLOPE = 1.5  # Of the log-odds of a good caption, against the logarithm of its agreement.
 _DIRECTIONS = 32
 LEAST_AGREEMENT = 0.01

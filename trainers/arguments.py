@@ -57,7 +57,7 @@ class CaptionTrainingArguments(TrainingArguments):
     eval_strategy: str = _setting("epoch", "When to validate: epoch, steps or no.")
     eval_on_start: bool = _setting(True, "Validate before the first step, so that the starting model can win.")
     metric_for_best_model: str | None = _setting(
-        "auto", "The validation score that picks the model. auto is cider_d, or where that fails cider_d_plus_rouge_l."
+        "auto", "The validation score that picks the model. auto is cider_d, with ROUGE-L and facts where they help."
     )
     logging_steps: float = _setting(100, "Steps between log lines.")
     save_total_limit: int | None = _setting(1, "Checkpoints kept. Each also holds the best weights so far.")
@@ -133,7 +133,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
     logging_steps: float = _setting(50, "Steps between log lines.")
 
     reward: str = _setting(
-        "cider_d", "cider_d, bleu_4, rouge_l, typed_rouge_l, image_match, module:function, or a weighted sum."
+        "cider_d", "cider_d, bleu_4, rouge_l, typed_rouge_l, facts, image_match, module:function, or a weighted sum."
     )
     share_reward: bool = _setting(False, "Inputs of a batch that get the same caption share its reward.")
     num_samples: int = _setting(

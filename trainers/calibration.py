@@ -1,7 +1,7 @@
 """Fits a model's confidence to how good its validation captions are."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 from caption_common.progress import progress_bar
-from caption_metrics import DocumentFrequencies, score
+from caption_metrics import DocumentFrequencies, Facts, score
+from dataset_scripts.attributes import facts_of
 from modeling_captioning.confidence import GOOD_CIDER, USUAL_SLOPE, Calibration, Signals, Spread
 from modeling_captioning.memory import CAPTIONING_ADVICE, BatchLimit
 from trainers.adapters.base import Adapter, Tensors
@@ -31,19 +32,23 @@ class Trial(NamedTuple):
 
     signals: Signals
     captions: list[str]
-    references: list[list[str]]
+    rows: Sequence[int]
 
 
 def calibrate(adapter: Adapter, train: Rows, validation: Rows, tokenizer: str) -> None:
     """At the end of training, on as many inputs as the model's speed allows."""
     spread = spread_of(adapter, train)
     trial = try_out(adapter, spread, validation, adapter.calibration_inputs[1])
-    adapter.files.attach_calibration(fit_calibration(spread, trial, tokenizer, train.dataset["captions"][:]))
+    facts, training = facts_of(validation.dataset, train.dataset), train.dataset["captions"][:]
+    adapter.files.attach_calibration(fit_calibration(spread, trial, validation.captions, facts, tokenizer, training))
 
 
 def spread_of(adapter: Adapter, train: Rows) -> Spread:
-    chosen = _evenly(len(train), adapter.calibration_inputs[0])
-    return Spread.of(torch.cat(in_batches(adapter, train, chosen, adapter.vectors, adapter.confidence_batch_size)))
+    return Spread.of(vectors_of(adapter, train, evenly(len(train), adapter.calibration_inputs[0])))
+
+
+def vectors_of(adapter: Adapter, rows: Rows, chosen: Sequence[int]) -> Tensor:
+    return torch.cat(in_batches(adapter, rows, chosen, adapter.vectors, adapter.confidence_batch_size))
 
 
 def try_out(adapter: Adapter, spread: Spread, rows: Rows, most: int = _MOST_TRIED) -> Trial:
@@ -54,33 +59,40 @@ def try_out(adapter: Adapter, spread: Spread, rows: Rows, most: int = _MOST_TRIE
         signals = spread.signals(adapter.agreement(inputs, written), adapter.vectors(inputs))
         return signals, [captions[0].text for captions in written]
 
-    chosen = _evenly(len(rows), most)
+    chosen = evenly(len(rows), most)
     signals, captions = zip(*in_batches(adapter, rows, chosen, run, adapter.confidence_batch_size), strict=True)
     joined = Signals(*(torch.cat(parts).flatten() for parts in zip(*signals, strict=True)))
-    return Trial(joined, [text for part in captions for text in part], [rows.captions[row] for row in chosen])
+    return Trial(joined, [text for part in captions for text in part], chosen)
 
 
 def signals_without_samples(adapter: Adapter, spread: Spread, rows: Rows) -> Signals:
     """How usual each row is, which needs no decoding. Its agreement is NaN."""
-    vectors = torch.cat(in_batches(adapter, rows, range(len(rows)), adapter.vectors, adapter.confidence_batch_size))
+    vectors = vectors_of(adapter, rows, range(len(rows)))
     return Signals(*(signal.flatten() for signal in spread.signals(torch.tensor(torch.nan), vectors)))
 
 
-def fit_calibration(spread: Spread, trial: Trial, tokenizer: str, training: list[list[str]]) -> Calibration:
-    """`training` holds each training input's captions."""
+def fit_calibration(
+    spread: Spread, trial: Trial, references: list[list[str]], facts: Facts, tokenizer: str, training: list[list[str]]
+) -> Calibration:
+    """`references` and `facts` are of the rows that the trial chose from. `training` holds each training input's."""
     documents = list(filter(None, training)) if len(trial.captions) < FEW_INPUTS else None
     frequencies = DocumentFrequencies.from_references(documents, tokenizer) if documents else None
     options: dict[str, Any] = {"tokenizer": tokenizer, "document_frequencies": frequencies, "per_item": True}
-    cider = score(trial.captions, trial.references, "cider_d", **options)["per_item"]["cider_d"]
-    return calibration_for(spread, trial.signals, torch.tensor(cider))
+    cider = score(trial.captions, [references[row] for row in trial.rows], "cider_d", **options)["per_item"]["cider_d"]
+    return calibration_for(spread, trial.signals, are_good(cider, facts.wrong(trial.captions, trial.rows)))
 
 
-def calibration_for(spread: Spread, signals: Signals, cider: Tensor) -> Calibration:
-    """Takes the signals and the true CIDEr-D of each validation caption."""
+def are_good(cider: Sequence[float], wrong_facts: Sequence[Sized]) -> Tensor:
+    """A title with the wrong colour can share all its other words with the true one."""
+    return torch.tensor([value >= GOOD_CIDER and not wrong for value, wrong in zip(cider, wrong_facts, strict=True)])
+
+
+def calibration_for(spread: Spread, signals: Signals, is_good: Tensor) -> Calibration:
+    """Takes the signals of each validation caption, and whether it is good."""
     is_sampled = not signals.agreement.isnan().any()
-    line = _logistic_line(signals.agreement, cider >= GOOD_CIDER) if is_sampled else torch.tensor([USUAL_SLOPE, 0.0])
+    line = _logistic_line(signals.agreement, is_good) if is_sampled else torch.tensor([USUAL_SLOPE, 0.0])
     least_usual = torch.stack([_least_usual(signal) for signal in (signals.explained, signals.nearness)])
-    return Calibration(spread.mean, spread.directions, line, least_usual, torch.tensor(len(cider)))
+    return Calibration(spread.mean, spread.directions, line, least_usual, torch.tensor(len(is_good)))
 
 
 def _least_usual(values: Tensor) -> Tensor:
@@ -146,5 +158,5 @@ def in_batches(
         return BatchLimit("Captioning", CAPTIONING_ADVICE, size).map(run, chosen)
 
 
-def _evenly(count: int, most: int) -> list[int]:
+def evenly(count: int, most: int) -> list[int]:
     return torch.linspace(0, count - 1, min(count, most)).round().long().tolist()

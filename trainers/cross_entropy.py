@@ -24,9 +24,11 @@ from trainers.arguments import CaptionTrainingArguments
 from trainers.calibration import calibrate
 from trainers.callbacks import Progress
 from trainers.contract import refuse_unsupported, values_of
+from trainers.copying import copied_captions
 from trainers.splitting import TRAINING_ADVICE
-from trainers.stage_record import stage_record
+from trainers.stage_record import against_copying, stage_record
 from trainers.validating import ValidatingTrainer
+from trainers.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -207,15 +209,17 @@ class CaptionTrainer(ValidatingTrainer):
         self._restore_best()
         self._remember_inputs(has_stepped=self._best.summary.get("step") != 0)
         self.model.eval()
-        if self.calibrates and self._best.summary:
+        summary = self._best.summary
+        if self.calibrates and summary:
             validation = next(iter(self._validation_rows.values()))
             calibrate(self.adapter, self._training_rows, validation, self._scoring_tokenizer)
+            summary = self._against_copying(summary, validation)
         objective = type(self).objective  # A hyperparameter search keeps its score under the same name.
         if self._best.weights and self.is_world_process_zero():
             step, scores = self._best.summary["step"], self._best.summary["metrics"]
             news = "%s keeps the model of step %d, with validation CIDEr-D %.1f and ROUGE-L %.1f."
             logger.info(news, objective.upper(), step, scores["cider_d"], scores["rouge_l"])
-        stage = stage_record(objective, self.args, self.state, self.train_dataset, self._best.summary)
+        stage = stage_record(objective, self.args, self.state, self.train_dataset, summary)
         stage["settings"].update(self._own_settings())
         self.record = {**self.record, "model": self.adapter.facts(), "stages": [*self.record["stages"], stage]}
         self.adapter.attach_record(self.record)
@@ -223,6 +227,15 @@ class CaptionTrainer(ValidatingTrainer):
         if self.args.push_to_hub and trial is None:
             self.save_model()
         return output
+
+    def _against_copying(self, summary: dict[str, Any], validation: Rows) -> dict[str, Any]:
+        # The summary may be of another validation set, or of a checkpoint that kept no input's score.
+        if not self.learns_from_inputs or len(summary.get("item_scores", ())) != len(validation):
+            return summary
+        read = self.state.global_step * self.args.train_batch_size * self.args.gradient_accumulation_steps
+        copied = Validation(copied_captions(self.adapter, self.train_dataset, self._training_rows, validation, read))
+        self._score_validation(copied, validation)
+        return against_copying(summary, copied)
 
     def _remember_inputs(self, has_stepped: bool) -> None:
         seen = self._seen_before

@@ -8,18 +8,21 @@ from caption_metrics.tokenizers import split_captions
 # Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
 FEW_INPUTS = 50
 CIDER_AND_ROUGE = "cider_d_plus_rouge_l"
+WITH_FACTS = "cider_d_plus_rouge_l_plus_facts"
 _LONG_CAPTION = 25  # tokens
 _ALIKE_ROUGE = 70
 _HANDFUL = 8
 _INPUTS_COMPARED = 500
 
 
-def deciding_metric(references: list[list[str]], tokenizer: str) -> str:
-    """CIDEr-D where it works, and otherwise its sum with ROUGE-L.
+def deciding_metric(references: list[list[str]], tokenizer: str, has_facts: bool = False) -> str:
+    """CIDEr-D where it works, and otherwise its sum with ROUGE-L, and with the percentage of facts that are right.
 
     CIDEr-D gives no weight to what all captions say, and falls to nothing where lengths differ by 15 tokens. So on
     a handful of captions, or on alike or long ones, it can rank gibberish above a caption that is nearly right.
     """
+    if has_facts:
+        return WITH_FACTS
     if len(references) < _HANDFUL:
         return CIDER_AND_ROUGE
     captions = [captions[0] for captions in references[:: 1 + len(references) // _INPUTS_COMPARED]]

@@ -13,6 +13,7 @@ import torch
 from datasets import Dataset
 
 from caption_metrics.rewards import parse_reward, prepare_reward
+from dataset_scripts.attributes import facts_of
 from trainers.baselines import Baseline, Rewards
 
 # Row numbers in the training set, captions, and whether each caption reached its end token; all of one length.
@@ -75,7 +76,7 @@ def mixed_reward(spec: str, dataset: Dataset, tokenizer: str) -> Reward:
     metrics, functions = split_reward(spec)
     parts = [(weight, reward_from_function(function, dataset)) for weight, function in functions]
     if metrics:
-        parts.append((1.0, prepare_reward(metrics, dataset["captions"][:], tokenizer)))
+        parts.append((1.0, prepare_reward(metrics, dataset["captions"][:], tokenizer, facts_of(dataset))))
     return lambda *batch: np.sum([weight * reward(*batch) for weight, reward in parts], axis=0)
 
 

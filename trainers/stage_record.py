@@ -69,8 +69,19 @@ def validation_summary(step: int, validation: Validation, earlier: dict[str, Any
         "examples": [{"row": row, "caption": validation.captions[row]} for row in rows],
         "item_scores": validation.item_scores,
         "commonest_share": 100 * max(Counter(validation.captions).values()) / count,
+        **validation.mistakes,
         **({"start": start} if start else {}),
     }
+
+
+def against_copying(summary: dict[str, Any], copied: Validation) -> dict[str, Any]:
+    """The summary, with the scores of the nearest training inputs' captions, and the model's lead over those."""
+    copying = {
+        "cider_d": copied.metrics["cider_d"],
+        "lead_interval": interval_of_mean(np.subtract(summary["item_scores"], copied.item_scores)),
+        "right": {name: counts["right"] for name, counts in copied.mistakes["columns"].items()},
+    }
+    return summary | {"copying": copying}
 
 
 def _with_intervals(summary: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +91,7 @@ def _with_intervals(summary: dict[str, Any]) -> dict[str, Any]:
         return kept
     kept["interval"] = interval_of_mean(scores)
     if (start := summary.get("start", {})).get("item_scores"):
-        kept["before"] = {"cider_d": start["metrics"]["cider_d"], "examples": start["examples"]}
+        kept["before"] = {name: start["metrics"][name] for name in ("cider_d", "rouge_l")}
+        kept["before"]["examples"] = start["examples"]
         kept["gain_interval"] = interval_of_mean(np.subtract(scores, start["item_scores"]))
     return kept

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, TrainOutput
 
 from caption_metrics.tokenizers import suggest_tokenizer
+from dataset_scripts.attributes import attribute_names, facts_of
 from dataset_scripts.model_captions import all_captions
 from modeling_captioning.memory import BatchLimit
 from trainers.adapters.rows import Rows, require_columns, with_captions, workers_for
@@ -34,7 +35,7 @@ class ValidatingTrainer(SplittingTrainer):
             self.eval_dataset = {name: with_captions(rows, "validation") for name, rows in self.eval_dataset.items()}
         elif self.eval_dataset is not None:
             self.eval_dataset = with_captions(self.eval_dataset, "validation")
-        self._is_metric_chosen = self.args.metric_for_best_model == "auto"
+        self._chosen_metric: str | None = None  # Unless the user named one.
         if self.eval_dataset is not None and self.args.metric_for_best_model:
             self.args.metric_for_best_model = self._full_name(self.args.metric_for_best_model.removeprefix("eval_"))
 
@@ -44,7 +45,9 @@ class ValidatingTrainer(SplittingTrainer):
         if any(name and metric.startswith(f"{name}_") for name in named):
             return metric
         name, first = next(iter(named.items()))
-        metric = deciding_metric(first["captions"][:], self._scoring_tokenizer) if metric == "auto" else metric
+        if metric == "auto":
+            has_facts = bool(attribute_names(first))
+            metric = self._chosen_metric = deciding_metric(first["captions"][:], self._scoring_tokenizer, has_facts)
         return f"{name}_{metric}" if name else metric
 
     @cached_property
@@ -84,16 +87,20 @@ class ValidatingTrainer(SplittingTrainer):
     ) -> EvalLoopOutput:
         rows: Rows = dataloader.dataset.rows  # type: ignore[attr-defined]
         references = rows.captions
-        is_few = self.train_dataset and len(references) < FEW_INPUTS
-        training = list(filter(None, self.train_dataset["captions"][:])) if is_few else None
         found = validate(self.adapter, dataloader, self._validation_limit)
         self._validations[metric_key_prefix] = found
         if all(references):
-            found.score_captions(references, self._scoring_tokenizer, training)
+            self._score_validation(found, rows)
             if self.compute_metrics is not None:
                 found.metrics.update(self.compute_metrics(EvalPrediction(found.captions, references)))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.metrics.items()}
         return EvalLoopOutput(found.captions, references, metrics, len(references))
+
+    def _score_validation(self, found: Validation, rows: Rows) -> None:
+        is_few = self.train_dataset and len(rows) < FEW_INPUTS
+        training = list(filter(None, self.train_dataset["captions"][:])) if is_few else None
+        facts = facts_of(rows.dataset, self.train_dataset)
+        found.score_captions(rows.captions, facts, self._scoring_tokenizer, training)
 
     def _deciding_metric(self) -> str:
         return "eval_" + (self.args.metric_for_best_model or self._full_name("cider_d")).removeprefix("eval_")
@@ -116,8 +123,11 @@ class ValidatingTrainer(SplittingTrainer):
         is_due = self.control.should_evaluate or (self.args.eval_on_start and self.state.global_step == 0)
         if not (self.is_in_train and is_due and eval_dataset is None and metric_key_prefix == "eval"):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        if self._is_metric_chosen and CIDER_AND_ROUGE not in self._best.summary.get("metrics", [CIDER_AND_ROUGE]):
-            self.args.metric_for_best_model = self._full_name("cider_d")  # A checkpoint of release 0.1 went by that.
+        earlier = self._best.summary.get("metrics")
+        if self._chosen_metric and earlier and self._chosen_metric not in earlier:
+            # The checkpoint is of an earlier release, and its best weights must compete by the score that chose them.
+            went_by = CIDER_AND_ROUGE if earlier.get(CIDER_AND_ROUGE) == self._best.value else "cider_d"
+            self.args.metric_for_best_model = self._full_name(went_by)
         self._validations = {}
         metrics = super().evaluate(ignore_keys=ignore_keys)
         self._remember_if_best()

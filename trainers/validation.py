@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from caption_common.progress import progress_bar
-from caption_metrics import DocumentFrequencies, score
+from caption_metrics import DocumentFrequencies, Facts, score
 from caption_metrics.diagnostics import diagnose, exact_share
+from caption_metrics.word_use import word_use
 from modeling_captioning.memory import BatchLimit
 from modeling_captioning.processing_captioning import IGNORED
 from trainers.adapters.base import Adapter
 from trainers.adapters.rows import Batch, Examples, Rows, already_batched
-from trainers.deciding_metric import CIDER_AND_ROUGE, FEW_INPUTS
+from trainers.deciding_metric import CIDER_AND_ROUGE, FEW_INPUTS, WITH_FACTS
 
 FROM_TRAINING = f"of the training captions, since there are under {FEW_INPUTS} validation inputs"
 VALIDATION_ADVICE = "Free the device, or decode with fewer beams: `decoding: {num_beams: 1}` in a recipe."
@@ -30,10 +31,13 @@ class Validation:
     metrics: dict[str, float] = field(default_factory=dict)
     signature: str = ""
     item_scores: list[float] = field(default_factory=list)  # CIDEr-D
+    mistakes: dict[str, Any] = field(default_factory=dict)  # The `columns` and `words` that `score` reports.
     object_logits: Tensor | None = None
     objects_present: Tensor | None = None
 
-    def score_captions(self, references: list[list[str]], tokenizer: str, training: list[list[str]] | None) -> None:
+    def score_captions(
+        self, references: list[list[str]], facts: Facts, tokenizer: str, training: list[list[str]] | None
+    ) -> None:
         """With `training`, each training input's captions, CIDEr-D takes its document frequencies from those."""
         frequencies = DocumentFrequencies.from_references(training, tokenizer) if training else None
         names = ("bleu", "rouge_l", "cider_d")
@@ -42,6 +46,10 @@ class Validation:
         self.signature, self.item_scores = scores["signature"], scores["per_item"]["cider_d"]
         headline = {name: scores[name] for name in ("cider_d", "bleu_4", "rouge_l")}
         headline[CIDER_AND_ROUGE] = scores["cider_d"] + scores["rouge_l"]
+        if facts:
+            headline["facts"] = 100 * float(facts.shares_right(self.captions).mean())
+            headline[WITH_FACTS] = headline[CIDER_AND_ROUGE] + headline["facts"]
+        self.mistakes = {"columns": facts.count(self.captions), "words": word_use(self.captions, references)}
         headline["exact_match"] = exact_share(self.captions, references)
         self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from caption_common.options import option, take_all
-from caption_metrics import DocumentFrequencies
+from caption_metrics import DocumentFrequencies, Facts
 from caption_metrics.scoring import choose_tokenizer
 from captioner.calls import Result
 from captioner.predictions.files import check_output_file
 from captioner.predictions.ids import match_predictions
 from captioner.predictions.reading import read_predictions
 from captioner.predictions.scores import ScoringOptions, scored
+from dataset_scripts.attributes import by_column
 from dataset_scripts.readers.annotations import read_source, sources_in
 from dataset_scripts.readers.items import Annotations, Item, ReadOptions
 from dataset_scripts.tables.names import some, split_named
@@ -46,7 +47,7 @@ def score_file(references: Any, **keywords: Any) -> Result:
     annotations = read_source(references, options, for_training=args.matches, may_be_bare=not args.needs_references)
     references = " and ".join(map(str, sources_in(references)))
     _protect_inputs(args, annotations)
-    if columns := annotations.columns:
+    if "captions" in (columns := annotations.columns):
         names = some(list(map(repr, columns["captions"])))
         logger.info("%s: references from column %s, ids from column %r.", references, names, columns["file"][0])
     split = split_named(args.split) if args.split else None
@@ -77,12 +78,15 @@ def score_file(references: Any, **keywords: Any) -> Result:
     if baseline is not None and (lacking := [item.id for item in items if item.id not in baseline]):
         raise ValueError(f"{args.baseline} lacks {some(lacking)}: a paired test needs both systems on every item")
     training = [] if "train" in splits else annotations.splits.get("train", [])
+    checked, true = annotations.columns.get("attributes", []), [item.captions for item in items]
+    own_cells, all_cells = (by_column([item.attributes for item in rows], checked) for rows in (items, everything))
     return scored(
         args,
         [item.id for item in items],
         [item.file for item in items],
         [predictions[item.id] for item in items],
-        [item.captions for item in items],
+        true,
+        Facts(own_cells, true, all_cells),
         training_captions=[caption for item in training for caption in item.captions] or None,
         baseline=[baseline[item.id] for item in items] if baseline else None,
         extra={"missing_predictions": len(missing)} if missing else None,

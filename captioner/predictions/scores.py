@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from caption_common.messages import printable
 from caption_common.options import option
-from caption_metrics import DocumentFrequencies, score
+from caption_metrics import DocumentFrequencies, Facts, score
 from caption_metrics.diagnostics import diagnose, exact_share
 from caption_metrics.meteor_process import require_meteor
 from caption_metrics.metrics import METRICS, Mean, parse_metrics, split_names
+from caption_metrics.mistakes import describe_mistakes
 from caption_metrics.scoring import SCORER_VERSION, add_scores, choose_tokenizer, in_order
 from caption_metrics.significance import check_resampling
 from caption_metrics.tokenizers import TOKENIZERS
+from caption_metrics.word_use import word_use
 from captioner.calls import Result
 from captioner.predictions.files import check_output_file, write_json_lines
 
@@ -88,12 +91,13 @@ def scored(
     files: Sequence[str],
     predictions: Sequence[str],
     references: Sequence[Sequence[str]],
+    facts: Facts,
     *,
     training_captions: Sequence[str] | None = None,
     baseline: Sequence[str] | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Scores, and writes the per-item file if asked. `extra` holds facts to stand beside the scores."""
+    """Scores, and writes the per-item file if asked. `extra` holds notes to stand beside the scores."""
     tokenizer, frequencies = args.scoring_tokenizer, args.frequencies
     if tokenizer == "auto":
         tokenizer = choose_tokenizer(tokenizer, [text for group in references for text in group], frequencies)
@@ -121,6 +125,7 @@ def scored(
     result["diagnostics"] = diagnose(predictions, training_captions, tokenizer)
     if args.needs_references:
         result["diagnostics"]["exact_match"] = exact_share(predictions, references)
+        result |= {"columns": facts.count(predictions), "words": word_use(predictions, references)}
     extra = dict(extra or {})
     return Result(result | extra, _as_text(result, extra, args.confidence), args.json)
 
@@ -152,8 +157,10 @@ def _as_text(result: Mapping[str, Any], extra: Mapping[str, Any], confidence: fl
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
 
     captions = ", ".join(_DIAGNOSTICS[name].format(value) for name, value in result["diagnostics"].items())
-    facts = {"items": result["count"], **extra, "captions": captions, "signature": result["signature"]}
-    return "\n".join([*lines, "", *(f"{name.replace('_', ' ')}: {_in_words(fact)}" for name, fact in facts.items())])
+    notes = {"items": result["count"], **extra, "captions": captions, "signature": result["signature"]}
+    if mistakes := describe_mistakes(result):
+        lines += ["", *map(printable, mistakes)]
+    return "\n".join([*lines, "", *(f"{name.replace('_', ' ')}: {_in_words(note)}" for name, note in notes.items())])
 
 
 def _cells(result: Mapping[str, Any], name: str) -> list[str]:

@@ -7,7 +7,7 @@ from captioner.reports.findings import Findings, Group
 from captioner.reports.statistics import Estimate
 from captioner.reports.table_formats import shown
 from captioner.runs.scored_inputs import INCLUDED, LEFT_OUT, OUT_OF_FOLD
-from captioner.runs.verdict import advice, changes_by_stage, whether_it_helped
+from captioner.runs.verdict import advice, changes_by_stage, whether_copying_does_as_well, whether_it_helped
 from model_cards.card import is_from_nothing, kept_stages
 
 
@@ -16,6 +16,7 @@ def answers(findings: Findings) -> list[str]:
         record = findings.run
         return [
             *_headline(findings),
+            *whether_copying_does_as_well(record["stages"][-1]),
             *_on_the_data(findings),
             *_seen(findings),
             _what_it_learnt(record),
@@ -120,10 +121,10 @@ def _in_training(findings: Findings) -> list[str]:
     run = record.get("run", {})
     if not (lines := changes_by_stage(record["stages"], run)):
         return ["Training validated nothing."]
-    if findings.split == OUT_OF_FOLD and len(record["stages"]) == 1:  # Its scores have just been given.
-        return advice(record["stages"][-1], run)
+    if findings.split == OUT_OF_FOLD and len(record["stages"]) == 1:  # Its own scores have just been given.
+        return [*lines[2:], *advice(record)]
     changes = " ".join(line if line.endswith(".") else f"{line}." for line in lines[1:])
-    return [f"Training measured {lines[0]} {changes}", *advice(record["stages"][-1], run)]
+    return [f"Training measured {lines[0]} {changes}", *advice(record)]
 
 
 def _amount(found: Estimate) -> str:

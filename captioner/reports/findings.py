@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caption_metrics import DocumentFrequencies, score
+from caption_metrics import DocumentFrequencies, Facts, score
 from captioner.reports.statistics import Estimate, estimate
 from captioner.studies.folder import Json, StudyFolder
 from captioner.studies.grid import OBJECTIVES, Cell, fewest_first
@@ -65,6 +65,7 @@ class Findings:
     run: Json | None = None  # The training record of a single run, with its own stages only.
     counts: dict[str, int] = field(default_factory=dict)  # Of the inputs that training had seen.
     captions_before: list[str] | None = None  # What a single run's starting model wrote.
+    facts: Facts = field(default_factory=lambda: Facts({}))  # Of a single run's scored inputs.
 
     @cached_property
     def groups(self) -> dict[Cell, Group]:

@@ -1,4 +1,4 @@
-"""The best, the worst and the most changed captions of one model, with their pictures."""
+"""One model's mistakes, and its best, worst and most changed captions, with their pictures."""
 
 import base64
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from caption_metrics import Facts
+from caption_metrics.word_use import word_use
 from captioner.reports.findings import Findings
 from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.thumbnails import as_jpeg, small_frames
@@ -13,12 +15,15 @@ from model_cards.record import portable_id
 from modeling_captioning.media import MediaError
 
 _SHOWN, _SIDE, _REFERENCES = 6, 320, 5
+_CONFUSIONS, _SHOWN_OF_A_CONFUSION = 3, 3
 
 
 @dataclass
 class Gallery:
     model: str
     sections: dict[str, list[dict[str, Any]]]
+    confusions: dict[str, list[dict[str, Any]]]
+    mistakes: dict[str, Any]  # The `columns` and `words` that `score` reports.
 
 
 def gallery_of(findings: Findings) -> Gallery | None:
@@ -54,7 +59,25 @@ def gallery_of(findings: Findings) -> Gallery | None:
     changed = [row for row in np.argsort(-change, kind="stable")[:_SHOWN] if change[row]]
     rows: dict[str, Any] = {"Worst": ranked[::-1][:count], "Best": ranked[:count], "Most changed by RL": changed}
     sections = {title: [example(row) for row in own] for title, own in rows.items() if len(own)}
-    return Gallery("" if findings.run else f"{group.objective}, {group.kind.label}, seed {seed}.", sections)
+    mistakes = {"columns": findings.facts.count(texts[-1]), "words": word_use(texts[-1], inputs["references"])}
+    confused = _confused_rows(findings.facts, texts[-1], mistakes["columns"])
+    confusions = {title: [example(row) for row in own[:_SHOWN_OF_A_CONFUSION]] for title, own in confused.items()}
+    model = "" if findings.run else f"{group.objective}, {group.kind.label}, seed {seed}."
+    return Gallery(model, sections, confusions, mistakes)
+
+
+def _confused_rows(facts: Facts, captions: list[str], columns: dict[str, Any]) -> dict[str, list[int]]:
+    """The rows of each column's commonest confusions, by a title."""
+    wrong, confused = facts.wrong(captions), {}
+    for name, counts in columns.items():
+        for confusion in counts["confusions"][:_CONFUSIONS]:
+            value, written = confusion["value"], confusion["written"]
+            confused[f"{name}: “{written}” for “{value}” ({confusion['count']:,})"] = [
+                row
+                for row, found in enumerate(wrong)
+                if name in found and (found[name].value, found[name].others[0]) == (value, written)
+            ]
+    return confused
 
 
 def _thumbnail(file: str) -> str | None:

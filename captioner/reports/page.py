@@ -5,6 +5,7 @@ from pathlib import Path
 import jinja2
 
 from caption_common.atomic import new_folder
+from caption_metrics.mistakes import describe_mistakes
 from captioner.reports import charts, tables
 from captioner.reports.answers import answers
 from captioner.reports.findings import Findings
@@ -56,12 +57,18 @@ def write_report(findings: Findings, folder: Path) -> Path:
         filled = {name: table for name, make in _TABLES.items() if (table := make(findings)).rows}
         for name, table in filled.items():
             write_csv(table, staging / f"{name}.csv")
+        gallery = gallery_of(findings)
+        # Without the data, a run's record still holds what its validation found.
+        recorded = findings.run["stages"][-1]["validation"] if findings.run else {}
+        mistakes = gallery.mistakes if gallery else recorded
         page = environment.get_template("page.html").render(
             findings=findings,
             answers=answers(findings),
             charts=pictures,
             tables=filled,
-            gallery=gallery_of(findings),
+            gallery=gallery,
+            columns=mistakes.get("columns"),
+            word_use=describe_mistakes({"words": mistakes.get("words", {})}),
             noise=next(iter(tables.measured_noise(findings).values()), None),
             failed=sum(group.failed for group in findings.groups.values()),
             unfinished=sum(group.unfinished for group in findings.groups.values()),

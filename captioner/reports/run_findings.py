@@ -16,6 +16,7 @@ from captioner.runs.settings import BUNDLED, VLM
 from captioner.studies.cell_result import captions_of, load_trained, noise_of, summary_of
 from captioner.studies.folder import Json
 from captioner.studies.grid import OBJECTIVES, Cell
+from dataset_scripts.attributes import facts_of
 from dataset_scripts.loading import to_datasets
 from model_cards.card import kept_stages
 from modeling_captioning.bundled import load_bundled
@@ -58,6 +59,7 @@ def run_findings(folder: Path, source: Any, read_options: Json, args: Any, metri
     rows, last = with_captions(chosen.rows, chosen.split), _objective_of(on_pictures[-1])
     findings.split, findings.counts = chosen.split, chosen.counts
     _describe_inputs(findings, rows)
+    findings.facts = facts_of(rows, *data.values())
     if chosen.out_of_fold:
         results[last]["captions"] = chosen.out_of_fold.captions
         findings.captions_before = chosen.out_of_fold.captions_before

@@ -18,21 +18,24 @@ from transformers import IntervalStrategy, TrainerState
 
 from caption_common.atomic import remove_folder
 from caption_common.progress import current_display
+from caption_metrics import Facts
 from caption_metrics.scoring import choose_tokenizer
 from captioner.runs.caption_traits import overlap_as_typed
 from captioner.runs.finished_work import done_once, load_weights, save_weights, write_json
 from captioner.runs.out_of_fold import OutOfFold
 from captioner.runs.plan import Fold, Plan
 from captioner.runs.stages import steps_per_epoch, total_steps, trainer_for
+from dataset_scripts.attributes import facts_of
 from dataset_scripts.copies import prints_of
 from dataset_scripts.model_captions import as_targets
 from modeling_captioning.confidence import FEWEST_FOR_PROBABILITY, Signals
 from trainers import CaptionTrainer, CaptionTrainingArguments
 from trainers.adapters.base import Adapter
 from trainers.calibration import Trial, fit_calibration, signals_without_samples, spread_of, try_out
-from trainers.deciding_metric import CIDER_AND_ROUGE
+from trainers.copying import copied_captions
+from trainers.deciding_metric import CIDER_AND_ROUGE, WITH_FACTS
 from trainers.resumable import checkpoints_in
-from trainers.stage_record import stage_record, validation_summary
+from trainers.stage_record import against_copying, stage_record, validation_summary
 from trainers.validation import Validation
 
 Record = dict[str, Any]
@@ -69,6 +72,9 @@ class CrossValidation:
         self._start, self._temperature = adapter.trained_weights(), adapter.temperature
         self._steps_per_epoch = steps_per_epoch(args, self.objective, all_rows)
         self.steps = total_steps(args, self.objective, all_rows)
+        self.facts = facts_of(self.scored, plan.data["train"])
+        # Now, while a backbone that is trained has seen none of the folds.
+        self._copied: list[str] = earlier._copied if earlier else self._in_order(list(map(self._copy, self.folds)))
 
     def choose(self) -> None:
         """Trains the folds, and picks the number of steps."""
@@ -79,7 +85,7 @@ class CrossValidation:
         self._tokenizer = choose_tokenizer(self.args.scoring_tokenizer, list(chain(*references)))
         # Each input's caption at each step, from the model that had not seen it.
         self._found = {int(step): Validation(self._in_order([fold[step] for fold in by_fold])) for step in by_fold[0]}
-        merits = {step: merits_of(found, references, self._tokenizer) for step, found in self._found.items()}
+        merits = {step: merits_of(one, references, self.facts, self._tokenizer) for step, one in self._found.items()}
         # A second round goes on from weights that have already proved themselves, and risks little.
         self.step = _best_step(merits, standard_errors=0 if self._earlier else 1)
 
@@ -112,9 +118,10 @@ class CrossValidation:
         by_fold = self._for_each_fold("signals.json", self._signals_of)
         self.adapter.load_trained_weights(final)
         signals, references = Signals(*torch.tensor(self._in_order(by_fold)).T), self.scored["captions"][:]
-        trial = Trial(signals, self.chosen.captions, references)
+        trial = Trial(signals, self.chosen.captions, range(len(references)))
         spread = spread_of(self.adapter, self.adapter.encode(self.plan.data["train"]))
-        self.adapter.files.attach_calibration(fit_calibration(spread, trial, self._tokenizer, references))
+        calibration = fit_calibration(spread, trial, references, self.facts, self._tokenizer, references)
+        self.adapter.files.attach_calibration(calibration)
         return OutOfFold(prints_of(self.scored), trial.captions, self.captions_before, signals)
 
     def _fold_folder(self, fold: int) -> Path:
@@ -126,6 +133,10 @@ class CrossValidation:
     def _in_order(self, by_fold: list[list[Any]]) -> list[Any]:
         pairs = zip(chain(*self.plan.fold_rows), chain(*by_fold), strict=True)
         return [value for _, value in sorted(pairs)]
+
+    def _copy(self, fold: Fold) -> list[str]:
+        train, validation = map(self.adapter.encode, fold)
+        return copied_captions(self.adapter, fold.train, train, validation, examples_read=len(train))
 
     def _train_fold(self, fold: int) -> dict[int, list[str]]:
         """The captions of the fold's inputs, by step."""
@@ -191,6 +202,9 @@ class CrossValidation:
 
     def _record(self, history: list[Record]) -> Record:
         summary = validation_summary(self.step, self.chosen, validation_summary(0, self._found[0], {}))
+        copied = Validation(self._copied)
+        copied.score_captions(self.scored["captions"][:], self.facts, self._tokenizer, None)
+        summary = against_copying(summary, copied)
         epochs = self.steps / self._steps_per_epoch
         curve = [
             {"step": step, "epoch": epochs * step / self.steps, "eval_cider_d": found.metrics["cider_d"]}
@@ -198,15 +212,16 @@ class CrossValidation:
         ]
         state = TrainerState(epoch=epochs, global_step=self.steps, log_history=[*curve, *history])
         stage = stage_record(self.objective, self.args, state, self.all_rows, summary | {"folds": len(self.folds)})
-        stage["settings"]["metric_for_best_model"] = CIDER_AND_ROUGE
+        stage["settings"]["metric_for_best_model"] = WITH_FACTS if self.facts else CIDER_AND_ROUGE
         stages = [*self._earlier_record["stages"], stage]
         return {**self._earlier_record, "model": self.adapter.facts(), "stages": stages}
 
 
-def merits_of(found: Validation, references: list[list[str]], tokenizer: str) -> np.ndarray:
+def merits_of(found: Validation, references: list[list[str]], facts: Facts, tokenizer: str) -> np.ndarray:
     """Also scores `found`. CIDEr-D gives no weight to what all captions say, which is their style. ROUGE-L does."""
-    found.score_captions(references, tokenizer, None)
-    return np.add(found.item_scores, overlap_as_typed(found.captions, references))
+    found.score_captions(references, facts, tokenizer, None)
+    overlap = np.add(found.item_scores, overlap_as_typed(found.captions, references))
+    return overlap + 100 * facts.shares_right(found.captions)
 
 
 def standard_error(values: np.ndarray) -> float:

@@ -25,7 +25,8 @@ def opened(run: StoredRun, folder: Path | None = None, is_study: bool = False) -
         raise ValueError(f"{folder or 'The repository'} holds a run of another version of captioner. Upgrade it.")
     values = run["settings"] if version == RUN_VERSION else _resolved(run, folder, is_study)
     known = {entry.name for entry in dataclasses.fields(Settings)}
-    # A setting that did not exist then gets its default.
+    # A setting that did not exist then gets its default, unless that would change the run's weights.
+    values = {"checks_facts": False, **values}
     settings = Settings(**{name: value for name, value in values.items() if name in known})
     return run | {"settings": portable(dataclasses.asdict(settings))}
 

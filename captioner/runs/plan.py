@@ -17,6 +17,7 @@ from captioner.runs.validation_inputs import (
     own_validation,
     rows_for_validation,
 )
+from dataset_scripts.attributes import attribute_names, without_attributes
 from dataset_scripts.checking import require_usable
 from dataset_scripts.copies import with_copies_grouped
 from dataset_scripts.model_captions import all_captions, model_captions, with_more_rows
@@ -69,6 +70,10 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
     texts, uncaptioned = data.get("text"), data.get("uncaptioned") if _learns_uncaptioned(settings) else None
     left_alone = 0 if uncaptioned else len(data.get("uncaptioned", ()))
     data = DatasetDict({split: rows for split, rows in data.items() if split not in ("text", "uncaptioned")})
+    if not settings.checks_facts:
+        data = DatasetDict({split: without_attributes(rows) for split, rows in data.items()})
+    elif names := attribute_names(data.get("train")):
+        logger.info("Your captions usually name the %s, so the model's are checked against those columns.", some(names))
     pictured = {name for rows in data.values() for name in rows["id"][:]} if texts else set()
     if start:
         start.require_fitting(data)

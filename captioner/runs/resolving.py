@@ -7,13 +7,16 @@ from typing import Any
 from datasets import DatasetDict
 
 from caption_common.options import flag
+from caption_metrics.rewards import require_facts
 from captioner.runs.settings import BUNDLED, DEFAULT_RL, SECTIONS, STOCK, VLM, Layer, Settings, merged
 from captioner.runs.training_arguments import GPC_FIELDS, SCST_FIELDS
 from captioner.runs.user_settings import UserSettings, asks_for_rl, in_sections
 from captioner.runs.validation_inputs import lacks_references
+from dataset_scripts.attributes import attribute_names
 from dataset_scripts.stored_features.locators import has_stored_features
 from modeling_captioning.backbones import portable_name
 from modeling_captioning.decoding_options import merged_options
+from trainers.rewards import split_reward
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,8 @@ def resolve_settings(given: UserSettings, base: Layer, data: DatasetDict, has_re
     _refuse_other_start(settings, base, given.flags)
     _refuse_unused_flags(settings, given.flags)
     _refuse_impossible_stages(settings, given.flags)
+    if metrics := split_reward(settings.rl.get("reward", "cider_d"))[0]:  # Now, and not after all of XE.
+        require_facts(metrics, bool(attribute_names(data.get("train"))))
     if settings.model == VLM and (has_stored_features(data) or settings.sentences):
         raise ValueError("SmolVLM learns from pictures, and not from --features or --texts. Start from another model.")
     if has_stored_features(data):

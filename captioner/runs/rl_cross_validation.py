@@ -35,14 +35,14 @@ class RlCrossValidation(CrossValidation):
         self._tokenizer = self._after_xe._tokenizer
         self._found, self.step = {0: before}, 0
         tried: list[int] = []
-        written, merits = list(before.captions), merits_of(before, references, self._tokenizer)
+        written, merits = list(before.captions), merits_of(before, references, self.facts, self._tokenizer)
         for fold, rows in enumerate(self.plan.fold_rows):
             captions = done_once(self._fold_folder(fold) / "captions.json", partial(self._captions_after_rl, fold))
             for row, caption in zip(rows, captions, strict=True):
                 written[row] = caption
             after, is_last = Validation(written), fold + 1 == len(self.folds)
             tried += rows
-            gains = (merits_of(after, references, self._tokenizer) - merits)[tried]
+            gains = (merits_of(after, references, self.facts, self._tokenizer) - merits)[tried]
             if fold + 1 >= len(self.folds) / 2 and gains.mean() + (0 if is_last else standard_error(gains)) <= 0:
                 current_display().count_steps(sum(map(self._steps_of, range(fold + 1, len(self.folds)))), skipped=True)
                 return

@@ -100,6 +100,7 @@ class Settings:
     sentences: Literal["alone", "first"] | None = None  # Whether --texts is given, and pictures are too.
     # False in a run that release 0.1 began, whose checkpoints fit only the splits that it began with.
     tracks_inputs: bool = True
+    checks_facts: bool = True  # False in a run that began before facts helped to choose the weights.
 
     @property
     def seed(self) -> int:

@@ -55,7 +55,7 @@ def data_digests(data: DatasetDict, start: Adapter) -> dict[str, str]:
     for split, rows in data.items():
         columns = {
             name: rows[name][:]
-            for name in ("captions", "model_captions", "objects", "tags", "context")
+            for name in ("captions", "model_captions", "objects", "tags", "context", "attributes")
             if name in rows.column_names
         }
         media = {} if split == "text" else {"media files": input_digests(rows["file"][:])}

@@ -1,9 +1,11 @@
 """What a run achieved, in a few lines that a person can read."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from caption_common.messages import printable
+from caption_metrics.mistakes import describe_mistakes
 from captioner.runs.caption_traits import follows_form
 from model_cards.card import is_from_nothing, stage_name
 from trainers.deciding_metric import FEW_INPUTS
@@ -11,31 +13,33 @@ from trainers.deciding_metric import FEW_INPUTS
 _EXAMPLES = 3
 _MOSTLY = 50  # percent
 _NOTABLE_EXACT = 20  # percent
+_OFTEN_WRONG = 0.2  # Of the captions that a column checks.
+_CLEAR_ROUGE_GAIN = 10
 _FEW_FOR_A_LANGUAGE = 1000  # captions
 _SCALE = "CIDEr-D counts the phrases that a caption shares with yours. It is 0 with none, and 1000 with all."
 
 
-def verdict(
-    stages: list[dict[str, Any]], run: dict[str, Any], ids: Sequence[str], references: Sequence[Sequence[str]]
-) -> str:
-    """Of the stages that a run added to a training record. `ids` and `references` are its validation inputs'."""
+def verdict(record: dict[str, Any], ids: Sequence[str], references: Sequence[Sequence[str]]) -> str:
+    """Of a training record that holds one run's stages. `ids` and `references` are its validation inputs'."""
+    stages, run = record["stages"], record["run"]
     if not (lines := changes_by_stage(stages, run)):
         return "Nothing was validated, so there is no score. Read some captions, or give --data with new captions."
     validations = [stage["validation"] for stage in stages if "interval" in stage["validation"]]
     is_unchanged = all(one["step"] == 0 for one in validations)
     earlier = [] if is_from_nothing(run) or is_unchanged else validations[0].get("before", {}).get("examples", [])
-    lines = [whether_it_helped(stages, run), lines[0], *(f"  {line}" for line in lines[1:]), _SCALE]
+    scores = [lines[0], *(f"  {line}" for line in lines[1:]), _SCALE]
+    lines = [whether_it_helped(stages, run), *whether_copying_does_as_well(stages[-1]), *scores]
     exact = validations[-1]["metrics"].get("exact_match")
     if exact is not None and (exact >= _NOTABLE_EXACT or follows_form([texts[0] for texts in references])):
         lines.append(f"{exact:.0f}% of the model's captions equal yours, character for character.")
-    lines.append("Examples:")
+    lines += [*describe_mistakes(validations[-1]), "Examples:"]
     for place, example in enumerate(validations[-1]["examples"][:_EXAMPLES]):
         row = example.get("row")
         lines.append(f"  {example.get('id', '') if row is None else ids[row]}")
         lines += [] if row is None else [f"    yours:  {references[row][0]}"]
         lines += [f"    before: {one['caption']}" for one in earlier[place : place + 1]]
         lines.append(f"    {'after: ' if earlier else 'model: '} {example['caption']}")
-    return "\n".join(map(printable, lines + advice(stages[-1], run)))
+    return "\n".join(map(printable, lines + advice(record)))
 
 
 def whether_it_helped(stages: list[dict[str, Any]], run: dict[str, Any]) -> str:
@@ -45,11 +49,24 @@ def whether_it_helped(stages: list[dict[str, Any]], run: dict[str, Any]) -> str:
         return "The model learnt from nothing, so there is no earlier score to compare with."
     if not (kept := [one for one in validations if one["step"] != 0]):
         return "Training did not help: the model writes as it did before. It may need more captions."
-    if not (gains := [one["gain_interval"][0] for one in kept if "gain_interval" in one]):
+    if not (compared := [one for one in kept if "gain_interval" in one]):
         return "The start was not scored, so it is not known whether training helped."
-    if max(gains) > 0:
+    if any(one["gain_interval"][0] > 0 for one in compared):
         return "Training helped: on pictures that it had not seen, the model now writes more as you do."
-    return "Training may have helped, but the gain could be chance. Read the examples, and add captions."
+    before, after = compared[0]["before"], compared[-1]["metrics"]
+    if round(after["cider_d"] - before["cider_d"], 1) > 0:
+        return "Training may have helped, but the gain could be chance. Read the examples, and add captions."
+    if (rise := after["rouge_l"] - before.get("rouge_l", after["rouge_l"])) > _CLEAR_ROUGE_GAIN:
+        return f"Training did not raise CIDEr-D, but it taught the model your wording: ROUGE-L rose by {rise:.1f}."
+    return "Training did not help: the score is no higher than before. It may need more captions."
+
+
+def whether_copying_does_as_well(stage: dict[str, Any]) -> list[str]:
+    """Of a run's last stage. It is empty if the model is clearly the better."""
+    if not (copying := stage["validation"].get("copying")) or copying["lead_interval"][0] > 0:
+        return []
+    how = "is worse than" if copying["lead_interval"][1] < 0 else "does not clearly beat"
+    return [f"The model {how} simply copying the caption of the most similar training picture."]
 
 
 def changes_by_stage(stages: list[dict[str, Any]], run: dict[str, Any]) -> list[str]:
@@ -68,7 +85,20 @@ def changes_by_stage(stages: list[dict[str, Any]], run: dict[str, Any]) -> list[
         is_first = stage is stages[0]
         has_no_start = is_first and bool(run) and is_from_nothing(run)
         lines.append(f"{stage_name(stage)}: {_change(stage['validation'], is_first, has_no_start)}")
-    return lines
+    return lines + ([_copying(last)] if "copying" in last else [])
+
+
+def _copying(validation: dict[str, Any]) -> str:
+    copying, columns = validation["copying"], validation.get("columns", {})
+    lead, (low, high) = validation["metrics"]["cider_d"] - copying["cider_d"], copying["lead_interval"]
+    line = f"Copying the nearest training picture's caption: {copying['cider_d']:.1f}."
+    line += f" The model, against that: {lead:+.1f} ({low:+.1f} to {high:+.1f})."
+    better = [
+        f"{name} ({right:,} against {columns[name]['right']:,})"
+        for name, right in copying["right"].items()
+        if name in columns and right > columns[name]["right"]
+    ]
+    return f"{line} Copying is right more often in {', '.join(better)}." if better else line
 
 
 def _change(validation: dict[str, Any], is_first: bool, has_no_start: bool) -> str:
@@ -86,10 +116,27 @@ def _change(validation: dict[str, Any], is_first: bool, has_no_start: bool) -> s
     return f"{before:.1f} before, {after} after: {change}" + (", which could be chance" if low <= 0 <= high else "")
 
 
-def advice(stage: dict[str, Any], run: dict[str, Any]) -> list[str]:
+def _known_facts_advice(columns: dict[str, Any], model: dict[str, Any]) -> list[str]:
+    often_wrong = [
+        name
+        for name, counts in columns.items()
+        if counts["wrong"] + counts["missing"] > _OFTEN_WRONG * (counts["right"] + counts["wrong"] + counts["missing"])
+    ]
+    known, reads_stored_features = model.get("context_columns", []), "feature_size" in model
+    if reads_stored_features or not (unknown := [name for name in often_wrong if name not in known]):
+        return []
+    flags = shlex.join(word for name in [*known, *unknown] for word in ("--context-column", name))
+    return [
+        f"The model often fails to tell the {', '.join(unknown)} from the picture. If your table has that for new "
+        f"pictures too, train again with {flags}, and the model will read it there."
+    ]
+
+
+def advice(record: dict[str, Any]) -> list[str]:
     """Of a run's last stage."""
-    validation, data = stage["validation"], stage["data"]
-    lines, metrics = [], validation["metrics"]
+    stage, run = record["stages"][-1], record.get("run", {})
+    validation, data, metrics = stage["validation"], stage["data"], stage["validation"]["metrics"]
+    lines = _known_facts_advice(validation.get("columns", {}), record["model"])
     if run.get("is_foreign") and (count := data["captions"] - data.get("model_labelled", 0)) < _FEW_FOR_A_LANGUAGE:
         lines.append(
             f"The start knew little of this language, and {count:,} captions are too few to teach it. Expect the right "

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 from datasets import DatasetDict
 
+from caption_metrics.rewards import FACTS
 from caption_metrics.scoring import choose_tokenizer
 from captioner.runs.choice import architecture_of_init, choose_start
 from captioner.runs.data import SUBSET_SEED, read_annotations, source_name
@@ -138,9 +139,10 @@ class Experiment:
             rl = stage_arguments(self.settings, "gpc", Path(cell.name))
             adapter.set_temperature(rl.temperature)
             batches = (rl.per_device_train_batch_size, plan["noise_batches"])
-            result["noise"] = noise_of(
-                adapter, data, *batches, reward=split_reward(rl.reward)[0] or "cider_d", tokenizer=self.tokenizer
-            )
+            # The noise is over which reference scores a caption, so only the terms that read references count.
+            terms = [term for term in split_reward(rl.reward)[0].split("+") if FACTS not in term.lower()]
+            reward = "+".join(terms) or "cider_d"
+            result["noise"] = noise_of(adapter, data, *batches, reward=reward, tokenizer=self.tokenizer)
         return result
 
     def _train(self, folder: StudyFolder, run: Run, warm_up: Run | None) -> Json:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from caption_common.messages import printable_errors
+from caption_metrics.facts import fact_columns
 from dataset_scripts.cache.embedded import folder_of_views
 from dataset_scripts.readers.caption_log import CaptionLog, read_beside
 from dataset_scripts.readers.cells import is_spreadsheet_error
@@ -35,6 +36,7 @@ from dataset_scripts.readers.sidecars import pictures_in
 from dataset_scripts.readers.zipped_media import unpack_missing
 from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.tables.names import SPLITS, is_link, some, split_named, without_media_suffix
+from dataset_scripts.tables.table import checked_text
 
 logger = logging.getLogger(__name__)
 
@@ -91,10 +93,21 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool, may_be
     if options.class_folders:
         _label_by_folder(annotations, source, options)
     _make_ids_unique(annotations.splits)
+    _keep_named_attributes(annotations)
     if "group" in annotations.columns:
         for item in (item for items in annotations.splits.values() for item in items):
             item.group = item.group or item.id  # an item in no group is a group of its own
     return annotations
+
+
+def _keep_named_attributes(annotations: Annotations) -> None:
+    """Over all sources at once, since one may hold the columns and another the captions."""
+    items = [item for own in annotations.splits.values() for item in own if item.attributes]
+    names = fact_columns([item.attributes or {} for item in items], [item.captions for item in items])
+    for item in items:
+        item.attributes = {name: checked_text(cell) for name in names if (cell := (item.attributes or {}).get(name))}
+    if names:
+        annotations.columns["attributes"] = names
 
 
 def _label_by_folder(annotations: Annotations, source: Any, options: ReadOptions) -> None:

@@ -13,7 +13,7 @@ from dataset_scripts.tables.table import StoredArray, StoredMedia, Table
 
 _MEDIA_ID = re.compile(r"(image|img|photo|video|clip)id")
 _OWN_COLUMNS = {"id", "file", "captions"}
-_OWN_EXTRAS = {"objects", "group", "context"}
+_OWN_EXTRAS = {"objects", "group", "context", "attributes"}
 
 
 @dataclass

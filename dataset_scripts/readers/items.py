@@ -82,6 +82,12 @@ class Item:
     model_captions: Sequence[str] = ()  # Written by a model. XE learns from them, and they are never references.
     withdrawn: Sequence[str] = ()  # Captions that other sources give this input, and that a reviewer took back.
     context: dict[str, str] | None = None  # Known facts, by name.
+    attributes: dict[str, str] | None = None  # Its row's other cells. Reading keeps those that captions usually name.
+
+
+def attributes_of_both(first: Item, second: Item) -> dict[str, str] | None:
+    """Of two rows for one picture. The first wins where they differ."""
+    return (second.attributes or {}) | (first.attributes or {}) or None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from dataset_scripts.cache.file_digests import contents_of
-from dataset_scripts.readers.items import Annotations, Credit, Item
+from dataset_scripts.readers.items import Annotations, Credit, Item, attributes_of_both
 from dataset_scripts.tables.names import SPLITS
 
 
@@ -50,6 +50,7 @@ def _merge(item: Item, copies: list[Item]) -> None:
     first.withdrawn = [*first.withdrawn, *item.withdrawn]
     first.objects = item.objects if first.objects is None else first.objects
     first.group, first.context = first.group or item.group, first.context or item.context
+    first.attributes = attributes_of_both(first, item)
     # What any source holds out stays out of training.
     split = max((str(one.split) for one in (item, *copies)), key=SPLITS.index)
     for copy in copies:

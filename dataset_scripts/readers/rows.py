@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dataset_scripts.attributes import cells_of
 from dataset_scripts.readers.cells import captions_in, objects_in, split_in, unpacked
 from dataset_scripts.readers.columns import Columns, choose_columns
 from dataset_scripts.readers.feature_column import with_feature_column
 from dataset_scripts.readers.format import AnnotationFile, Format
 from dataset_scripts.readers.guessing import NoCaptionsError
-from dataset_scripts.readers.items import Item, Part, ReadOptions
+from dataset_scripts.readers.items import Item, Part, ReadOptions, attributes_of_both
 from dataset_scripts.readers.languages import in_one_language, language_column
 from dataset_scripts.readers.marks import Mark, mark_column, report_marked
 from dataset_scripts.readers.shops import with_first_pictures, with_plain_descriptions
@@ -51,11 +52,13 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
     texts = [*columns.captions, *columns.context.values()]
     table = with_plain_descriptions(with_first_pictures(table, columns.file), columns.file, texts)
     marks, marked = mark_column(table), 0
+    others = [name for name in table.columns if name not in (columns.file, *columns.captions, columns.split, marks)]
     items: dict[tuple[str, str], list[Item]] = {}
     for index, row in enumerate(table.rows):
         try:
             if item := item_in(_repaired(row, table), columns):
                 item.model_captions = captions_in(row.get("model_captions")) if has_both_kinds else ()
+                item.attributes = cells_of(row, others) if others else None
                 if marks and (mark := Mark.parse(row.get(marks))):
                     item.captions, by_model = _by_author(row, columns, mark)
                     item.model_captions = [*item.model_captions, *by_model]
@@ -174,6 +177,7 @@ def _add(same_file: list[Item], item: Item) -> None:
     if item.model_captions:
         known.model_captions = [*known.model_captions, *item.model_captions]
     known.split, known.group = known.split or item.split, known.group or item.group
+    known.attributes = attributes_of_both(known, item)
     if item.objects is not None:
         # Labels repeated beside each caption are the same instances.
         known.objects = list((Counter(known.objects) | Counter(item.objects)).elements())

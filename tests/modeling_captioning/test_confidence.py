@@ -15,15 +15,15 @@ def test_the_calibration_finds_the_true_chances():
     torch.manual_seed(0)
     agreement, ones = torch.randn(20000), torch.ones(20000)
     chance = (0.8 * agreement - 0.5).sigmoid()
-    signals, cider = Signals(agreement, ones, ones), 100.0 * torch.bernoulli(chance)
-    fitted = calibration_for(Spread.of(torch.randn(9, 8)), signals, cider)
+    signals, is_good = Signals(agreement, ones, ones), torch.bernoulli(chance).bool()
+    fitted = calibration_for(Spread.of(torch.randn(9, 8)), signals, is_good)
     torch.testing.assert_close(Calibration.from_bytes(fitted.to_bytes()).confidence(signals), chance, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("cider", [[0.0] * 6, [300.0] * 6, [300.0] * 3 + [0.0] * 3])
-def test_few_or_contrary_outcomes_never_turn_the_ranking_round(cider):
+@pytest.mark.parametrize("is_good", [[False] * 6, [True] * 6, [True] * 3 + [False] * 3])
+def test_few_or_contrary_outcomes_never_turn_the_ranking_round(is_good):
     signals = Signals(torch.linspace(-2, 1, 6), torch.ones(6), torch.ones(6))
-    confidence = calibration_for(Spread.of(torch.randn(9, 8)), signals, torch.tensor(cider)).confidence(signals)
+    confidence = calibration_for(Spread.of(torch.randn(9, 8)), signals, torch.tensor(is_good)).confidence(signals)
     assert (confidence.diff() > 0).all() and confidence[0] > 0 and confidence[-1] < 1
 
 
@@ -33,7 +33,7 @@ def test_few_validation_inputs_do_not_make_ordinary_pictures_unusual(count):
     spread, marked_down = Spread.of(torch.randn(9, 8)), []
     for _ in range(40):
         fitted_on, new = (Signals(torch.zeros(size), *(0.3 * torch.randn(2, size)).exp()) for size in (count, 200))
-        calibration = calibration_for(spread, fitted_on, 100 * torch.rand(count))
+        calibration = calibration_for(spread, fitted_on, torch.rand(count) >= 0.5)
         confidence = calibration.confidence(new)
         marked_down.append((confidence < confidence.max()).float().mean())
     assert np.mean(marked_down) < 0.08 and calibration.kind == "ranking"

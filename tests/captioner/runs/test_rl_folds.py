@@ -30,8 +30,8 @@ def run(bundle, folder_of, tmp_path, monkeypatch):
             steps.append(set(trainer.train_dataset["id"][:]))
             return step(trainer, *args, **kwargs)
 
-        def merits_of(found, references, tokenizer):
-            found.score_captions(references, tokenizer, None)
+        def merits_of(found, references, facts, tokenizer):
+            found.score_captions(references, facts, tokenizer, None)
             scored.append(found)
             return np.full(len(references), gain * (found is not scored[0]))
 

@@ -1,0 +1,112 @@
+"""What the bare command learns from 120 captions: the one yardstick for its defaults.
+
+    python benchmarks/few_captions.py DATA --work-dir FOLDER [--sets footwear ucm] [--seeds 1 2 3] [--split test]
+
+DATA holds the folders footwear, ucm-captions, flickr8k, flickr8k-cn and msrvtt-clips. For each set and seed, this draws
+training inputs with one caption each, trains on them from an empty cache, and scores up to 250 other inputs. It prints
+a line of JSON for each draw, and then a table of means. Finished work in FOLDER is not repeated.
+
+--checkout names another version of the package to train and caption with, so that two versions meet one yardstick.
+Flags that this script does not know go to `captioner train`.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from caption_cli.demo_catalogue import write_catalogue
+from dataset_scripts.readers.annotations import read_annotations
+
+SETS = ("footwear", "ucm", "flickr8k", "chinese", "clips", "catalogue")
+FOLDERS = {"footwear": "footwear", "ucm": "ucm-captions", "flickr8k": "flickr8k", "clips": "msrvtt-clips"}
+MOST_SCORED = 250
+
+
+def splits_of(name: str, data: Path, work: Path) -> dict[str, list[dict]]:
+    """Each split's rows, with a `file`, its `captions` and any columns of facts."""
+    if name == "chinese":
+        annotations = read_annotations(data / "flickr8k-cn", media=data / "flickr8k" / "images")
+        captions = {item.file: item.captions for item in annotations.splits["train"]}
+        return {
+            split: [row | {"captions": captions[row["file"]]} for row in rows]
+            for split, rows in splits_of("flickr8k", data, work).items()
+        }
+    source = work / "catalogue" if name == "catalogue" else data / FOLDERS[name]
+    if name == "catalogue" and not source.exists():
+        write_catalogue(source, {"train": 600, "validation": 60, "test": 60})
+    columns = ("gender", "type", "colour") if name == "footwear" else None
+    return {
+        split: [{"file": item.file, "captions": item.captions, **(item.context or {})} for item in items]
+        for split, items in read_annotations(source, context_column=columns).splits.items()
+    }
+
+
+def write_rows(table: Path, rows: list[dict]) -> None:
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def write_draw(rows: list[dict], count: int, seed: int, folder: Path) -> list[dict]:
+    """A folder as a user would have it: the drawn inputs, and a table with one caption of each and no splits."""
+    rng = random.Random(seed)
+    drawn = [row | {"captions": [rng.choice(row["captions"])]} for row in rng.sample(rows, count)]
+    folder.mkdir(parents=True, exist_ok=True)
+    for row in drawn:
+        shutil.copyfile(row["file"], folder / Path(row["file"]).name)
+    write_rows(folder / "captions.jsonl", [row | {"file": Path(row["file"]).name} for row in drawn])
+    return drawn
+
+
+def run(checkout: Path, cache: Path, log: Path, *arguments: object) -> dict[str, float]:
+    """Runs a command of `checkout`, and returns its cost. Processor time is the steadier on a shared machine."""
+    command = [sys.executable, "-m", "caption_cli", *map(str, arguments)]
+    environment = os.environ | {"CAPTIONER_CACHE": str(cache), "PYTHONPATH": str(checkout)}
+    began, before = time.perf_counter(), os.times()
+    with log.open("w") as output:
+        subprocess.run(command, cwd=checkout, env=environment, stdout=output, stderr=output, check=True)
+    after = os.times()
+    used = after.children_user + after.children_system - before.children_user - before.children_system
+    return {"seconds": time.perf_counter() - began, "processor_seconds": used}
+
+
+def one_draw(name: str, seed: int, args: argparse.Namespace, flags: list[str]) -> dict:
+    splits, folder = splits_of(name, args.data, args.work_dir), args.work_dir / f"{name}-{seed}"
+    write_draw(splits["train"], args.captions, seed, folder / "data")
+    model, cost = folder / "model", folder / "cost.json"
+    if not cost.exists():
+        for unfinished in (model, folder / "cache"):  # A resumed run would be timed too kindly.
+            shutil.rmtree(unfinished, ignore_errors=True)
+        training = ["train", "--data", folder / "data", "--output-dir", model, "--seed", seed, *flags]
+        cost.write_text(json.dumps(run(args.checkout, folder / "cache", folder / "train.log", *training)))
+    scored = random.Random(0).sample(splits[args.split], min(MOST_SCORED, len(splits[args.split])))
+    table, predictions = folder / f"{args.split}.jsonl", folder / f"{args.split}-predictions.jsonl"
+    if not predictions.exists():
+        write_rows(table, scored)
+        captioning = ["evaluate", "--model", model, "--data", table, "--whole-split", "--metrics", "cider_d"]
+        log = folder / f"{args.split}.log"
+        run(args.checkout, args.work_dir / "cache", log, *captioning, "--write-predictions", predictions)
+    return json.loads(cost.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=lambda path: Path(path).resolve())
+    parser.add_argument("--work-dir", type=lambda path: Path(path).resolve(), required=True)
+    parser.add_argument("--checkout", type=lambda path: Path(path).resolve(), default=Path(__file__).parents[1])
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--split", choices=("validation", "test"), default="validation")
+    parser.add_argument("--captions", type=int, default=120)
+    args, flags = parser.parse_known_args()
+    for name in args.sets:
+        for seed in args.seeds:
+            print(json.dumps({"set": name, "seed": seed, **one_draw(name, seed, args, flags)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
