@@ -6,6 +6,9 @@ DATA holds the folders footwear, ucm-captions, flickr8k, flickr8k-cn and msrvtt-
 training inputs with one caption each, trains on them from an empty cache, and scores up to 250 other inputs. It prints
 a line of JSON for each draw, and then a table of means. Finished work in FOLDER is not repeated.
 
+A fact is the percentage of captions that have it right. `brand` is a title's first word, and is in no table that
+training sees. Copying takes the caption of the nearest drawn input by SigLIP 2, whichever model the command picks.
+
 --checkout names another version of the package to train and caption with, so that two versions meet one yardstick.
 Flags that this script does not know go to `captioner train`.
 """
@@ -18,13 +21,22 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
+import pandas
+
+import captioner
 from caption_cli.demo_catalogue import write_catalogue
+from caption_common.messages import quiet_transformers
+from caption_metrics.diagnostics import exact_share
 from dataset_scripts.readers.annotations import read_annotations
+from trainers.adapting import adapter_for
+from trainers.copying import nearest
 
 SETS = ("footwear", "ucm", "flickr8k", "chinese", "clips", "catalogue")
 FOLDERS = {"footwear": "footwear", "ucm": "ucm-captions", "flickr8k": "flickr8k", "clips": "msrvtt-clips"}
+FOOTWEAR_COLUMNS = ("gender", "type", "colour")
 MOST_SCORED = 250
 
 
@@ -40,7 +52,7 @@ def splits_of(name: str, data: Path, work: Path) -> dict[str, list[dict]]:
     source = work / "catalogue" if name == "catalogue" else data / FOLDERS[name]
     if name == "catalogue" and not source.exists():
         write_catalogue(source, {"train": 600, "validation": 60, "test": 60})
-    columns = ("gender", "type", "colour") if name == "footwear" else None
+    columns = FOOTWEAR_COLUMNS if name == "footwear" else None
     return {
         split: [{"file": item.file, "captions": item.captions, **(item.context or {})} for item in items]
         for split, items in read_annotations(source, context_column=columns).splits.items()
@@ -74,9 +86,38 @@ def run(checkout: Path, cache: Path, log: Path, *arguments: object) -> dict[str,
     return {"seconds": time.perf_counter() - began, "processor_seconds": used}
 
 
+@cache
+def bundled_model() -> object:
+    with quiet_transformers():
+        return adapter_for(captioner.pipeline().model)
+
+
+def vectors_of(rows: list[dict]) -> object:
+    return bundled_model().embed([row["file"] for row in rows])
+
+
+def facts_in(name: str, rows: list[dict]) -> dict[str, list[str]]:
+    titles = [row["captions"][0] for row in rows]
+    brands = [title.split()[0] for title in titles]
+    if name == "footwear":
+        return {"brand": brands, **{column: [row[column] for row in rows] for column in FOOTWEAR_COLUMNS}}
+    if name == "catalogue":
+        return {"brand": brands, "colour": [title[title.index("(") + 1 : title.index(")")] for title in titles]}
+    return {}
+
+
+def figures(name: str, captions: list[str], scored: list[dict], drawn: list[dict]) -> dict[str, float]:
+    references = [row["captions"] for row in scored]
+    found = {"cider_d": captioner.score(captions, references, "cider_d")["cider_d"]}
+    facts = captioner.Facts(facts_in(name, scored), references, facts_in(name, drawn))
+    for column, counts in facts.count(captions).items():
+        found[column] = 100 * counts["right"] / (len(captions) - counts["skipped"])
+    return found | {"exact": exact_share(captions, references)}
+
+
 def one_draw(name: str, seed: int, args: argparse.Namespace, flags: list[str]) -> dict:
     splits, folder = splits_of(name, args.data, args.work_dir), args.work_dir / f"{name}-{seed}"
-    write_draw(splits["train"], args.captions, seed, folder / "data")
+    drawn = write_draw(splits["train"], args.captions, seed, folder / "data")
     model, cost = folder / "model", folder / "cost.json"
     if not cost.exists():
         for unfinished in (model, folder / "cache"):  # A resumed run would be timed too kindly.
@@ -90,7 +131,10 @@ def one_draw(name: str, seed: int, args: argparse.Namespace, flags: list[str]) -
         captioning = ["evaluate", "--model", model, "--data", table, "--whole-split", "--metrics", "cider_d"]
         log = folder / f"{args.split}.log"
         run(args.checkout, args.work_dir / "cache", log, *captioning, "--write-predictions", predictions)
-    return json.loads(cost.read_text())
+    written = [json.loads(line)["caption"] for line in predictions.read_text(encoding="utf-8").splitlines()]
+    copied = [drawn[row]["captions"][0] for row in nearest(vectors_of(scored), vectors_of(drawn))]
+    copying = {f"copying_{key}": value for key, value in figures(name, copied, scored, drawn).items()}
+    return figures(name, written, scored, drawn) | copying | json.loads(cost.read_text())
 
 
 def main() -> None:
@@ -103,9 +147,15 @@ def main() -> None:
     parser.add_argument("--split", choices=("validation", "test"), default="validation")
     parser.add_argument("--captions", type=int, default=120)
     args, flags = parser.parse_known_args()
+    os.environ["CAPTIONER_CACHE"] = str(args.work_dir / "cache")
+    results = []
     for name in args.sets:
         for seed in args.seeds:
-            print(json.dumps({"set": name, "seed": seed, **one_draw(name, seed, args, flags)}), flush=True)
+            found = {key: round(value, 1) for key, value in one_draw(name, seed, args, flags).items()}
+            results.append({"set": name, "seed": seed, **found})
+            print(json.dumps(results[-1]), flush=True)
+    means = pandas.DataFrame(results).drop(columns="seed").groupby("set", sort=False).mean()
+    print(means.T.round(1).to_string(na_rep=""))
 
 
 if __name__ == "__main__":
