@@ -9,6 +9,10 @@ a line of JSON for each draw, and then a table of means. Finished work in FOLDER
 A fact is the percentage of captions that have it right. `brand` is a title's first word, and is in no table that
 training sees. Copying takes the caption of the nearest drawn input by SigLIP 2, whichever model the command picks.
 
+The catalogue is drawn here, with titles such as `KIRA bottle (purple), 500 ml - pack of 1`, and half of the scored brands
+are new. With `--sets known-facts` its titles also name a material and a code, which the model is given and no picture
+shows. Every scored code is new, half of the materials are, and a tenth of them are blank.
+
 --checkout names another version of the package to train and caption with, so that two versions meet one yardstick.
 Flags that this script does not know go to `captioner train`.
 """
@@ -35,8 +39,9 @@ from trainers.adapting import adapter_for
 from trainers.copying import nearest
 
 SETS = ("footwear", "ucm", "flickr8k", "chinese", "clips", "catalogue")
+KNOWN_FACTS = "known-facts"
 FOLDERS = {"footwear": "footwear", "ucm": "ucm-captions", "flickr8k": "flickr8k", "clips": "msrvtt-clips"}
-FOOTWEAR_COLUMNS = ("gender", "type", "colour")
+COLUMNS = {"footwear": ("gender", "type", "colour"), KNOWN_FACTS: ("material", "code")}
 MOST_SCORED = 250
 
 
@@ -49,13 +54,12 @@ def splits_of(name: str, data: Path, work: Path) -> dict[str, list[dict]]:
             split: [row | {"captions": captions[row["file"]]} for row in rows]
             for split, rows in splits_of("flickr8k", data, work).items()
         }
-    source = work / "catalogue" if name == "catalogue" else data / FOLDERS[name]
-    if name == "catalogue" and not source.exists():
-        write_catalogue(source, {"train": 600, "validation": 60, "test": 60})
-    columns = FOOTWEAR_COLUMNS if name == "footwear" else None
+    source = data / FOLDERS[name] if name in FOLDERS else work / name
+    if name not in FOLDERS and not source.exists():
+        write_catalogue(source, {"train": 600, "validation": 60, "test": 60}, with_facts=name == KNOWN_FACTS)
     return {
         split: [{"file": item.file, "captions": item.captions, **(item.context or {})} for item in items]
-        for split, items in read_annotations(source, context_column=columns).splits.items()
+        for split, items in read_annotations(source, context_column=COLUMNS.get(name)).splits.items()
     }
 
 
@@ -98,12 +102,12 @@ def vectors_of(rows: list[dict]) -> object:
 
 def facts_in(name: str, rows: list[dict]) -> dict[str, list[str]]:
     titles = [row["captions"][0] for row in rows]
-    brands = [title.split()[0] for title in titles]
-    if name == "footwear":
-        return {"brand": brands, **{column: [row[column] for row in rows] for column in FOOTWEAR_COLUMNS}}
+    facts = {column: [row[column] for row in rows] for column in COLUMNS.get(name, ())}
+    if name in ("footwear", "catalogue", KNOWN_FACTS):
+        facts["brand"] = [title.split()[0] for title in titles]
     if name == "catalogue":
-        return {"brand": brands, "colour": [title[title.index("(") + 1 : title.index(")")] for title in titles]}
-    return {}
+        facts["colour"] = [title[title.index("(") + 1 : title.index(")")] for title in titles]
+    return facts
 
 
 def figures(name: str, captions: list[str], scored: list[dict], drawn: list[dict]) -> dict[str, float]:
@@ -123,6 +127,8 @@ def one_draw(name: str, seed: int, args: argparse.Namespace, flags: list[str]) -
         for unfinished in (model, folder / "cache"):  # A resumed run would be timed too kindly.
             shutil.rmtree(unfinished, ignore_errors=True)
         training = ["train", "--data", folder / "data", "--output-dir", model, "--seed", seed, *flags]
+        if name == KNOWN_FACTS:
+            training += [f"--context-column={column}" for column in COLUMNS[name]]
         cost.write_text(json.dumps(run(args.checkout, folder / "cache", folder / "train.log", *training)))
     scored = random.Random(0).sample(splits[args.split], min(MOST_SCORED, len(splits[args.split])))
     table, predictions = folder / f"{args.split}.jsonl", folder / f"{args.split}-predictions.jsonl"
@@ -142,7 +148,7 @@ def main() -> None:
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--work-dir", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--checkout", type=lambda path: Path(path).resolve(), default=Path(__file__).parents[1])
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--sets", nargs="+", choices=(*SETS, KNOWN_FACTS), default=SETS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--split", choices=("validation", "test"), default="validation")
     parser.add_argument("--captions", type=int, default=120)

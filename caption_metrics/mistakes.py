@@ -1,28 +1,70 @@
-"""Says in words which facts captions get wrong, and which words they overuse and miss."""
+"""What a model's captions get wrong: the facts of their table, and the words that they overuse and miss."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_NAMED = 3
+from caption_metrics.diagnostics import DANGLING
+from caption_metrics.facts import Facts
+from caption_metrics.tokenizers import plain_words
+
+_LISTED, _DESCRIBED = 5, 3
+_LEAST_GAP = 2
+# They would head both lists, and say nothing of what is in a picture.
+_GRAMMAR = DANGLING | {"in", "on", "by", "as", "it", "there", "this", "that", "his", "her"}
 
 
-def describe_mistakes(found: Mapping[str, Any]) -> list[str]:
-    """Of a result that may hold `columns`, from `Facts.count`, and `words`, from `word_use`."""
+def mistakes_in(captions: Sequence[str], references: Sequence[Sequence[str]], facts: Facts) -> dict[str, Any]:
+    """The `columns` of `Facts.count` if there are any, and the `words` of `word_use` if any stand out."""
+    mistakes: dict[str, Any] = {"columns": facts.count(captions)} if facts else {}
+    words = word_use(captions, references)
+    if any(words.values()):
+        mistakes["words"] = words
+    return mistakes
+
+
+def word_use(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, list[dict[str, Any]]]:
+    """The most `overused` and `missed` words, with how often each is `written`, and how often it is `expected`.
+
+    An input's references share one vote, so that five of them expect no more than one.
+    """
+    written = Counter(word for caption in captions for word in plain_words(caption))
+    expected: dict[str, float] = defaultdict(float)
+    for texts in references:
+        for word in (word for text in texts for word in plain_words(text)):
+            expected[word] += 1 / len(texts)
+    rows: list[dict[str, Any]] = [
+        {"word": word, "written": written[word], "expected": round(expected[word])}
+        for word in sorted((written.keys() | expected.keys()) - _GRAMMAR)
+    ]
+    rows = [row for row in rows if abs(row["written"] - row["expected"]) >= _LEAST_GAP]
+    # In standard deviations of a difference of counts, so that 20 against 2 comes before 520 against 500.
+    rows.sort(key=lambda row: -abs(row["written"] - row["expected"]) / math.sqrt(row["written"] + row["expected"]))
+    return {
+        "overused": [row for row in rows if row["written"] > row["expected"]][:_LISTED],
+        "missed": [row for row in rows if row["written"] < row["expected"]][:_LISTED],
+    }
+
+
+def describe_mistakes(mistakes: Mapping[str, Any]) -> list[str]:
+    """In a few lines. Takes anything that holds the keys of `mistakes_in`."""
     lines = []
-    if columns := found.get("columns"):
-        lines.append("Facts, checked against the columns whose values your captions usually name:")
-        lines += [f"  {_column(name, counts)}" for name, counts in columns.items()]
-    return lines + [_words(kind, words) for kind, words in found.get("words", {}).items() if words]
+    for name, counts in mistakes.get("columns", {}).items():
+        line = f"  {name}: {counts['right']:,} right, {counts['wrong']:,} wrong, {counts['missing']:,} missing."
+        commonest = [f"{one['written']!r} for {one['value']!r} ({one['count']:,})" for one in counts["confusions"]]
+        lines.append(f"{line} Most often {', '.join(commonest[:_DESCRIBED])}." if commonest else line)
+    if lines:
+        lines.insert(0, "Facts, checked against the columns whose values your captions usually name:")
+    return lines + describe_words(mistakes)
 
 
-def _column(name: str, counts: Mapping[str, Any]) -> str:
-    line = f"{name}: {counts['right']:,} right, {counts['wrong']:,} wrong, {counts['missing']:,} missing."
-    commonest = [f"{one['written']!r} for {one['value']!r} ({one['count']:,})" for one in counts["confusions"]]
-    return f"{line} Most often {', '.join(commonest[:_NAMED])}." if commonest else line
+def describe_words(mistakes: Mapping[str, Any]) -> list[str]:
+    return [_word_line(kind, words) for kind, words in mistakes.get("words", {}).items() if words]
 
 
-def _words(kind: str, words: Sequence[Mapping[str, Any]]) -> str:
-    first, *others = words[:_NAMED]
+def _word_line(kind: str, words: Sequence[Mapping[str, Any]]) -> str:
+    first, *others = words[:_DESCRIBED]
     written, expected = _times(first["written"]), _times(first["expected"])
     line = f"{kind.capitalize()}: {first['word']!r} is written {written}, where your captions have it {expected}."
     more = [f"{one['word']!r} ({one['written']:,} against {one['expected']:,})" for one in others]

@@ -79,7 +79,7 @@ def against_copying(summary: dict[str, Any], copied: Validation) -> dict[str, An
     copying = {
         "cider_d": copied.metrics["cider_d"],
         "lead_interval": interval_of_mean(np.subtract(summary["item_scores"], copied.item_scores)),
-        "right": {name: counts["right"] for name, counts in copied.mistakes["columns"].items()},
+        "right": {name: counts["right"] for name, counts in copied.mistakes.get("columns", {}).items()},
     }
     return summary | {"copying": copying}
 

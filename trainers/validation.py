@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from caption_common.progress import progress_bar
 from caption_metrics import DocumentFrequencies, Facts, score
 from caption_metrics.diagnostics import diagnose, exact_share
-from caption_metrics.word_use import word_use
+from caption_metrics.mistakes import mistakes_in
 from modeling_captioning.memory import BatchLimit
 from modeling_captioning.processing_captioning import IGNORED
 from trainers.adapters.base import Adapter
@@ -31,7 +31,7 @@ class Validation:
     metrics: dict[str, float] = field(default_factory=dict)
     signature: str = ""
     item_scores: list[float] = field(default_factory=list)  # CIDEr-D
-    mistakes: dict[str, Any] = field(default_factory=dict)  # The `columns` and `words` that `score` reports.
+    mistakes: dict[str, Any] = field(default_factory=dict)
     object_logits: Tensor | None = None
     objects_present: Tensor | None = None
 
@@ -49,7 +49,7 @@ class Validation:
         if facts:
             headline["facts"] = 100 * float(facts.shares_right(self.captions).mean())
             headline[WITH_FACTS] = headline[CIDER_AND_ROUGE] + headline["facts"]
-        self.mistakes = {"columns": facts.count(self.captions), "words": word_use(self.captions, references)}
+        self.mistakes = mistakes_in(self.captions, references, facts)
         headline["exact_match"] = exact_share(self.captions, references)
         self.metrics = {**headline, **self.metrics, **diagnose(self.captions, None, tokenizer)}
 

@@ -15,11 +15,10 @@ from caption_metrics import DocumentFrequencies, Facts, score
 from caption_metrics.diagnostics import diagnose, exact_share
 from caption_metrics.meteor_process import require_meteor
 from caption_metrics.metrics import METRICS, Mean, parse_metrics, split_names
-from caption_metrics.mistakes import describe_mistakes
+from caption_metrics.mistakes import describe_mistakes, mistakes_in
 from caption_metrics.scoring import SCORER_VERSION, add_scores, choose_tokenizer, in_order
 from caption_metrics.significance import check_resampling
 from caption_metrics.tokenizers import TOKENIZERS
-from caption_metrics.word_use import word_use
 from captioner.calls import Result
 from captioner.predictions.files import check_output_file, write_json_lines
 
@@ -125,7 +124,7 @@ def scored(
     result["diagnostics"] = diagnose(predictions, training_captions, tokenizer)
     if args.needs_references:
         result["diagnostics"]["exact_match"] = exact_share(predictions, references)
-        result |= {"columns": facts.count(predictions), "words": word_use(predictions, references)}
+        result |= mistakes_in(predictions, references, facts)
     extra = dict(extra or {})
     return Result(result | extra, _as_text(result, extra, args.confidence), args.json)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from caption_metrics import Facts
-from caption_metrics.word_use import word_use
+from caption_metrics.mistakes import mistakes_in
 from captioner.reports.findings import Findings
 from dataset_scripts.stored_features.locators import is_locator
 from dataset_scripts.thumbnails import as_jpeg, small_frames
@@ -23,7 +23,7 @@ class Gallery:
     model: str
     sections: dict[str, list[dict[str, Any]]]
     confusions: dict[str, list[dict[str, Any]]]
-    mistakes: dict[str, Any]  # The `columns` and `words` that `score` reports.
+    mistakes: dict[str, Any]
 
 
 def gallery_of(findings: Findings) -> Gallery | None:
@@ -59,8 +59,8 @@ def gallery_of(findings: Findings) -> Gallery | None:
     changed = [row for row in np.argsort(-change, kind="stable")[:_SHOWN] if change[row]]
     rows: dict[str, Any] = {"Worst": ranked[::-1][:count], "Best": ranked[:count], "Most changed by RL": changed}
     sections = {title: [example(row) for row in own] for title, own in rows.items() if len(own)}
-    mistakes = {"columns": findings.facts.count(texts[-1]), "words": word_use(texts[-1], inputs["references"])}
-    confused = _confused_rows(findings.facts, texts[-1], mistakes["columns"])
+    mistakes = mistakes_in(texts[-1], inputs["references"], findings.facts)
+    confused = _confused_rows(findings.facts, texts[-1], mistakes.get("columns", {}))
     confusions = {title: [example(row) for row in own[:_SHOWN_OF_A_CONFUSION]] for title, own in confused.items()}
     model = "" if findings.run else f"{group.objective}, {group.kind.label}, seed {seed}."
     return Gallery(model, sections, confusions, mistakes)

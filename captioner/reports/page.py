@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from caption_common.atomic import new_folder
-from caption_metrics.mistakes import describe_mistakes
+from caption_metrics.mistakes import describe_words
 from captioner.reports import charts, tables
 from captioner.reports.answers import answers
 from captioner.reports.findings import Findings
@@ -68,7 +68,7 @@ def write_report(findings: Findings, folder: Path) -> Path:
             tables=filled,
             gallery=gallery,
             columns=mistakes.get("columns"),
-            word_use=describe_mistakes({"words": mistakes.get("words", {})}),
+            word_use=describe_words(mistakes),
             noise=next(iter(tables.measured_noise(findings).values()), None),
             failed=sum(group.failed for group in findings.groups.values()),
             unfinished=sum(group.unfinished for group in findings.groups.values()),

@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from caption_metrics import Facts
 from caption_metrics.facts import fact_columns
-from caption_metrics.mistakes import describe_mistakes
+from caption_metrics.mistakes import describe_mistakes, word_use
 from caption_metrics.rewards import prepare_reward
 from caption_metrics.tokenizers import plain_words
-from caption_metrics.word_use import word_use
 
 # The cell, the reference, the model's caption, and what a person makes of that.
 WORKED = [
