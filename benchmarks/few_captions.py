@@ -9,9 +9,9 @@ a line of JSON for each draw, and then a table of means. Finished work in FOLDER
 A fact is the percentage of captions that have it right. `brand` is a title's first word, and is in no table that
 training sees. Copying takes the caption of the nearest drawn input by SigLIP 2, whichever model the command picks.
 
-The catalogue is drawn here, with titles such as `KIRA bottle (purple), 500 ml - pack of 1`, and half of the scored brands
-are new. With `--sets known-facts` its titles also name a material and a code, which the model is given and no picture
-shows. Every scored code is new, half of the materials are, and a tenth of them are blank.
+The catalogue is drawn here, with titles such as `KIRA bottle (purple), 500 ml - pack of 1`, and half of the scored
+brands are new. With `--sets known-facts` its titles also name a material and a code, which the model is given and no
+picture shows. Every scored code is new, half of the materials are, and a tenth of them are blank.
 
 --checkout names another version of the package to train and caption with, so that two versions meet one yardstick.
 Flags that this script does not know go to `captioner train`.

@@ -23,7 +23,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from caption_metrics import score
+from caption_metrics import Facts, score
+from caption_metrics.facts import fact_columns
+from caption_metrics.mistakes import mistakes_in
 from caption_metrics.rewards import prepare_reward
 
 # Inputs, and captions for each: samples and the greedy caption.
@@ -100,6 +102,20 @@ def reward_costs(path: Path, inputs: int, spec: str) -> dict[str, float]:
     return costs | {"peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)}
 
 
+def fact_costs(path: Path, rows: int) -> dict[str, float]:
+    """Finding a column of 1,000 brands, and counting its mistakes and the words. Half of the brands have two words."""
+    rng, brands = random.Random(0), [f"Brand{number // 2}" + " Sport" * (number % 2) for number in range(1000)]
+    groups, cells = read_references(path, rows), rng.choices(brands, k=rows)
+    references = [[f"{brand} {group[1]}"] for brand, group in zip(cells, groups, strict=True)]
+    predictions = [f"{rng.choice(brands)} {group[0]}" for group in groups]
+
+    def work() -> dict[str, Any]:
+        (column,) = fact_columns([{"brand": cell} for cell in cells], references)
+        return mistakes_in(predictions, references, Facts({column: cells}, references))
+
+    return timed(work)[1]
+
+
 def in_new_process(measure: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
@@ -125,7 +141,8 @@ def main() -> None:
         for name in scorers
     }
     rewards = {inputs: in_new_process(reward_costs, args.captions, inputs, args.reward) for inputs in args.inputs}
-    print(json.dumps({"items": args.items, "scoring": scoring, "reward": rewards}, indent=2))
+    facts = {rows: in_new_process(fact_costs, args.captions, rows) for rows in (10_000, 100_000)}
+    print(json.dumps({"items": args.items, "scoring": scoring, "reward": rewards, "facts": facts}, indent=2))
 
 
 if __name__ == "__main__":
