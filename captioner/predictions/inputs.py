@@ -11,11 +11,10 @@ from PIL import Image
 from dataset_scripts.readers.columns import files_in, id_column_for
 from dataset_scripts.readers.feature_column import with_feature_column
 from dataset_scripts.readers.items import ReadOptions
-from dataset_scripts.readers.media_search import report_by_products
+from dataset_scripts.readers.media_search import by_products
 from dataset_scripts.stored_features.locators import Locator, is_locator, parse_locator
 from dataset_scripts.stored_features.matching import FeatureIndex
 from dataset_scripts.tables.arrow import read_dataset, stored_picture
-from dataset_scripts.tables.names import is_by_product
 from dataset_scripts.tables.table import Table
 from modeling_captioning.media import MEDIA_SUFFIXES
 from modeling_captioning.media_clips import natural_order
@@ -102,8 +101,8 @@ def find_inputs(
 
 def _without_by_products(folder: str, files: Iterable[str]) -> list[str]:
     names = {file: str(Path(file).relative_to(folder)) for file in files}
-    report_by_products(folder, names.values())
-    return [file for file, name in names.items() if not is_by_product(name)]
+    passed_over = by_products(folder, list(names.values()))
+    return [file for file, name in names.items() if name not in passed_over]
 
 
 def identity(file: str) -> str:

@@ -4,10 +4,11 @@ import gc
 import logging
 import os
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -201,6 +202,9 @@ def _assembled(
             _locate(part, searches[part.folder], strict=for_training)
             if for_training:
                 unpack_missing(part)
+        files = (item.file for part in parts for item in part.items)
+        if for_training and not any(is_locator(file) or os.path.exists(file) for file in files):  # noqa: PTH110
+            _refuse_other_file_column(parts[0], searches[parts[0].folder])
     items = [item for part in parts for item in part.items]
     if options.split_column is None and not any(item.split for item in items):
         _split_by_folder(items, media or parts[0].folder)
@@ -270,6 +274,21 @@ def _locate(part: Part, search: MediaSearch, *, strict: bool) -> None:
             item.file = str(part.folder / item.file)
         except ValueError as error:
             raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _refuse_other_file_column(part: Part, search: MediaSearch) -> None:
+    """None of the files exists. In WebVid, the column of links names none, and that of ids names them all."""
+    found: Counter[str] = Counter()
+    for column, cell in (pair for row in part.first_rows for pair in row.items()):
+        with suppress(ValueError, OSError):  # Most cells are no paths.
+            if isinstance(cell, str | int) and Path(search.find(str(cell), None)).is_file():
+                found[column] += 1
+    if found:
+        column = max(found, key=found.__getitem__)
+        raise ValueError(
+            f"{part.source}: the files in the column {part.columns['file'][0]!r} are missing, but those in {column!r} "
+            f"exist. Add --file-column {shlex.quote(column)}."
+        )
 
 
 def _drop_spreadsheet_errors(part: Part) -> None:

@@ -8,6 +8,7 @@ from dataset_scripts.readers.caption_columns import caption_columns
 from dataset_scripts.readers.cells import unpacked
 from dataset_scripts.readers.guessing import NoCaptionsError, listing, matching, mostly, only_one, sample
 from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.readers.segments import refuse_segments
 from dataset_scripts.tables.names import CAPTION_COLUMN, FILE_COLUMN, ID_COLUMN, is_media_name, plain, split_named
 from dataset_scripts.tables.table import StoredArray, StoredMedia, Table
 
@@ -53,6 +54,7 @@ def choose_columns(table: Table, options: ReadOptions) -> Columns:
     file = file or _file_column(table, [column for column in free if column not in (split, objects)])
     free = [column for column in free if column not in (file, split, objects)]
     captions = captions or caption_columns(table, [column for column in free if column != group], file)
+    refuse_segments(table, file)
     id_column = None
     if is_own:
         # Rows that load_captions gave come back unchanged.

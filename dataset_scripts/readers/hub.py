@@ -12,7 +12,8 @@ from dataset_scripts.readers.items import Part, ReadOptions
 from dataset_scripts.readers.languages import EVERY_LANGUAGE
 from dataset_scripts.tables.names import has_media_suffix
 
-_PACKED = (".parquet", ".arrow", ".tar", ".zip")
+_PACKED = (".parquet", ".arrow", ".tar")
+_TABLE = re.compile(r"(?<!dataset_info)(?<!dataset_infos)\.(csv|tsv|jsonl?|xlsx)$")
 
 
 def is_hub_id(source: str) -> bool:
@@ -35,13 +36,15 @@ def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
         subsets = [config["config_name"] for config in card.get("configs") or ()] or ["default"]
         # With one subset, another name can only be of a language.
         subset = options.data_config if len(subsets) > 1 or options.data_config in subsets else None
+        has_zip = any(file.endswith(".zip") for file in files)
         is_packed = subset or card.get("configs") or any(file.endswith(_PACKED) for file in files)
+        is_packed = is_packed or (has_zip and not any(map(_TABLE.search, files)))  # Beside a table, a zip holds media.
         data = load_dataset(name, subset) if is_packed else None
     options = replace(options, data_config=EVERY_LANGUAGE) if subset else options
     parts = read_datasets(data, name, options, Path.cwd()) if is_packed else []
     names_files = any(not Path(item.file).is_absolute() for part in parts for item in part.items[:1])
     folder = None
-    if not is_packed or (names_files and not options.media and any(map(has_media_suffix, files))):
+    if not is_packed or (names_files and not options.media and (has_zip or any(map(has_media_suffix, files)))):
         with _explained(name):
             folder = Path(snapshot_download(name, repo_type="dataset")).absolute()
         parts = [replace(part, folder=folder) for part in parts] or read_folder(folder, options)

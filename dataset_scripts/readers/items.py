@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from caption_common.options import option, take
 
@@ -110,6 +110,7 @@ class Part:
     object_names: list[str] = field(default_factory=list)
     credit: Credit = Credit()
     subset: str | None = None  # Of a data set on the Hub.
+    first_rows: Sequence[dict[str, Any]] = ()  # Of a table.
 
 
 @dataclass

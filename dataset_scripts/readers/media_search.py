@@ -169,11 +169,17 @@ def real_paths(files: Iterable[str]) -> list[str]:
     return list(map(real, files))
 
 
-def report_by_products(folder: object, names: Iterable[str]) -> None:
-    if found := list(filter(is_by_product, names)):
-        logger.info(
-            "%s: passed over %d thumbnails, masks or deleted files, such as %s.", folder, len(found), some(found[:1])
-        )
+def by_products(folder: object, names: list[str], tells: bool = True) -> set[str]:
+    """Those of a folder's media files that are no inputs of their own."""
+    stills = {without_media_suffix(name) for name in names if name.lower().endswith((".jpg", ".jpeg", ".heic"))}
+    kinds = {
+        "thumbnails, masks or deleted files": list(filter(is_by_product, names)),
+        "clips of Live Photos": [name for name in names if name[-4:].lower() == ".mov" and name[:-4] in stills],
+    }
+    for kind, found in kinds.items():
+        if found and tells:
+            logger.info("%s: passed over %d %s, such as %s.", folder, len(found), kind, some(found[:1]))
+    return {name for found in kinds.values() for name in found}
 
 
 def readable_name(name: str) -> str:

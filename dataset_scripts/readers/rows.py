@@ -73,7 +73,9 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
         logger.warning("%s: %d items have no split, and will train: %s.", table.source, len(unsplit), some(unsplit, 3))
     names = table.class_names.get(columns.objects or "", [])
     chosen = {"language": [language]} if language and options.data_config else {}
-    return Part(table.source, table.format, folder, found, columns.by_role() | chosen, names)
+    return Part(
+        table.source, table.format, folder, found, columns.by_role() | chosen, names, first_rows=table.rows[:100]
+    )
 
 
 def read_samples(samples: list[dict[str, Any]], source: str, kind: str, options: ReadOptions, folder: Path) -> Part:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from dataset_scripts.readers.items import Item, Part, ReadOptions
 from dataset_scripts.readers.marks import Mark, report_marked
-from dataset_scripts.readers.media_search import readable_name, report_by_products, visible_entries
+from dataset_scripts.readers.media_search import by_products, readable_name, visible_entries
 from dataset_scripts.readers.photo_metadata import read_photo_metadata
 from dataset_scripts.readers.rows import read_samples
 from dataset_scripts.readers.sidecar_marks import marks_of
 from dataset_scripts.tables.json_files import parse_json
-from dataset_scripts.tables.names import has_media_suffix, is_by_product, some, split_named, without_media_suffix
+from dataset_scripts.tables.names import has_media_suffix, some, split_named, without_media_suffix
 from dataset_scripts.tables.table import StoredMedia, checked_caption
 from dataset_scripts.tables.text_files import read_text
 
@@ -96,9 +96,10 @@ def _bare(found: list[_Media]) -> list[Item]:
 
 def _media_in(folder: Path, extension: str | None = None, tells: bool = False) -> list[_Media]:
     found = list(_walk(folder, "", set(), extension))
-    if tells:
-        report_by_products(folder, (media.name for media in found))
-    return [media for media in found if not is_by_product(media.name)]
+    # A clip for which somebody has written `a.mov.txt` is meant.
+    meant = {media.name for media in found if any(text.stem.lower().endswith(".mov") for text in media.texts)}
+    passed_over = by_products(folder, [media.name for media in found if media.name not in meant], tells)
+    return [media for media in found if media.name not in passed_over]
 
 
 def _of_one_kind(texts: list[Path], encoding: str | None) -> list[Path]:

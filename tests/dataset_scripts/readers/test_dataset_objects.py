@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+import zipfile
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -122,7 +123,9 @@ def hub(repositories):
             {"type": "directory", "path": name, "oid": commit} for name in {n.rpartition("/")[0] for n in files} if name
         ]
         if action == ["resolve"] and rest in files:
-            return request.send(200, files[rest], {"ETag": f'"{digests[rest]}"', "X-Repo-Commit": commit})
+            first, _, last = request.headers.get("Range", "0-").removeprefix("bytes=").partition("-")
+            content = files[rest][int(first) : int(last) + 1 if last else None]
+            return request.send(200, content, {"ETag": f'"{digests[rest]}"', "X-Repo-Commit": commit})
         if action in ([], ["revision"]):
             siblings = [{"rfilename": name} for name in files]
             answer = {"id": "/".join(words[:2]), "sha": commit, "siblings": siblings, "cardData": {"license": "mit"}}
@@ -165,6 +168,12 @@ def test_hub_data_sets(tmp_path, serve, run_code, embedded, picture_bytes):
         rows.to_parquet(buffer := io.BytesIO())
         return buffer.getvalue()
 
+    def zipped(members):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+        return buffer.getvalue()
+
     a, b = picture_bytes("a"), picture_bytes("b")
     repositories = {
         "shop/packed": {
@@ -174,6 +183,8 @@ def test_hub_data_sets(tmp_path, serve, run_code, embedded, picture_bytes):
         },
         "shop/loose": {"captions.csv": b"image;text\n007;one\n", "images/007.png": a},
         "shop/named": {"train.parquet": parquet(Dataset.from_dict({"image": ["b.png"], "text": ["two"]})), "b.png": b},
+        "shop/zipped": {"captions.csv": b"image,text\na.png,one\n", "images.zip": zipped({"images/a.png": a})},
+        "shop/archive": {"train.zip": zipped({"metadata.csv": b"file_name,text\nb.png,two\n", "b.png": b})},
     }
     environment = {
         "HF_ENDPOINT": serve(hub(repositories)),
@@ -185,7 +196,7 @@ def test_hub_data_sets(tmp_path, serve, run_code, embedded, picture_bytes):
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     }
     printed = run_code(LOAD_FROM_HUB, *repositories, "shop/absent", **environment)
-    packed, loose, named, absent = map(json.loads, printed.splitlines())
+    packed, loose, named, beside_zip, within_zip, absent = map(json.loads, printed.splitlines())
     assert packed == {
         "train": [["train/x.png", ["one", "two"], a.hex()]],
         "test": [["x.png", ["three"], b.hex()]],
@@ -193,6 +204,8 @@ def test_hub_data_sets(tmp_path, serve, run_code, embedded, picture_bytes):
     }
     assert loose["train"] == [["007", ["one"], a.hex()]]
     assert named["train"] == [["b.png", ["two"], b.hex()]]
+    assert beside_zip == {"train": [["a.png", ["one"], a.hex()]], "credit": ["shop/zipped", "mit"]}
+    assert within_zip["train"] == [["b.png", ["two"], b.hex()]]
     assert "shop/absent is not a file or folder here, and could not be loaded from the Hub" in absent
 
     offline = run_code(LOAD_FROM_HUB, "shop/packed", "shop/loose", **environment | {"HF_HUB_OFFLINE": "1"})
