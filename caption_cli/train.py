@@ -7,14 +7,14 @@ import sys
 from caption_cli.flags import add_data_flags, add_flags, data_flags, keywords
 from caption_common.messages import printable
 from captioner.runs.settings import Settings, Shortcuts
-from captioner.training import DisplayOptions, train
+from captioner.training import TrainOptions, train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=False)
     parser.add_argument("--texts", metavar="FILE", help="sentences that have no pictures, one on each line")
     parser.add_argument("--output-dir", required=True, metavar="FOLDER", help="becomes the model folder")
-    add_flags(parser, Settings, Shortcuts, DisplayOptions)
+    add_flags(parser, Settings, Shortcuts, TrainOptions)
     parser.epilog = (
         "Any flag of transformers.TrainingArguments works too, such as --learning-rate, --seed, --bf16, --report-to "
         "and --push-to-hub, as do --reward, --share-reward, --num-samples, --baseline, --kl-weight, --m-l, --m-m, "

@@ -46,7 +46,7 @@ def upload_model(
         commit = model.push(repo_id, private=private, token=token, revision=revision, commit_message=commit_message)
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         again = ["captioner", "push", "--model", str(folder), "--hub-model-id", repo_id]
-        again += [] if private is None else ["--private" if private else "--public"]
+        again += ["--public"] if private is False else []
         again += ["--revision", revision] if revision else []
         raise OSError(
             f"The upload failed: {error}\nThe model is safe in {folder}. To try again: {shlex.join(again)}"

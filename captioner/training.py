@@ -17,11 +17,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class DisplayOptions:
+class TrainOptions:
     verbose: bool = option(False, "also print the trainers' logs: losses, rewards and each validation")
+    public: bool = option(False, "with --push-to-hub, let anyone read the model")
 
 
-@takes(ReadOptions, Settings, Shortcuts, DisplayOptions)
+@takes(ReadOptions, Settings, Shortcuts, TrainOptions)
 def train(
     data: Any = None, output_dir: str | Path | None = None, *, texts: Any = None, **settings: Any
 ) -> Result | None:
@@ -48,11 +49,11 @@ def train(
     read_options, output = take(settings, ReadOptions), Path(output_dir)
     if data is None and (unused := read_options.keys() - {"encoding"}):
         raise ValueError(f"{flag(min(unused))} would have no effect: it is for --data. Leave it out.")
-    display = DisplayOptions(**take(settings, DisplayOptions))
-    given = UserSettings.of(settings)
+    own = TrainOptions(**take(settings, TrainOptions))
+    given = _with_visibility(UserSettings.of(settings), own.public)
     if texts is not None:
         given = replace(given, flags=given.flags | {"sentences": "alone" if data is None else "first"})
-    with quiet_transformers(), run_display(display.verbose, draws=not given.values["xe"].get("disable_tqdm")):
+    with quiet_transformers(), run_display(own.verbose, draws=not given.values["xe"].get("disable_tqdm")):
         record = run_training(given, partial(read_data, data, texts, read_options, given.values), output)
     if record is None:
         return None
@@ -65,6 +66,16 @@ def train(
     return Result(
         {"model": str(output), "validation": validation, "verdict": words, **facts}, _validation_table(record)
     )
+
+
+def _with_visibility(given: Any, public: bool) -> Any:
+    """A recipe may be somebody else's, so only the command itself can make a model public."""
+    if public and (given.flags.get("hub_private_repo") or not given.values["xe"].get("push_to_hub")):
+        raise ValueError("--public needs --push-to-hub, and no --hub-private-repo.")
+    asked = False if public else given.flags.get("hub_private_repo", True)
+    if asked and given.values["xe"].get("hub_private_repo") is False:
+        raise ValueError("A recipe cannot make a model public. Add --public, or take hub_private_repo out of it.")
+    return replace(given, flags=given.flags | {"hub_private_repo": asked})
 
 
 def _validation_table(record: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
-"""Opens a repository on the Hub for writing. A new one is private unless the user asks for a public one."""
+"""Opens a repository on the Hub for writing. Only `private=False` lets anything become public."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
-
-logger = logging.getLogger(__name__)
 
 
 def open_repository(repo_id: str, private: bool | None, token: bool | str | None, create_pr: bool = False) -> str:
@@ -19,9 +16,7 @@ def open_repository(repo_id: str, private: bool | None, token: bool | str | None
         with _explained(repo_id):
             HfApi(token=token).create_repo(repo_id, private=private is not False, exist_ok=True)
         # If someone has made it meanwhile, `create_repo` keeps quiet about its visibility and about our rights.
-        repo_id, found = check_repository(repo_id, private, token, create_pr)
-    if private is None and found and not found.private:
-        logger.warning("%s exists and is public: anyone can read what is pushed to it.", repo_id)
+        repo_id, _ = check_repository(repo_id, private, token, create_pr)
     return repo_id
 
 
@@ -48,10 +43,10 @@ def check_repository(
                 raise PermissionError("the token has no write access there") from None
             return repo_id, None
         api.auth_check(found.id, write=not create_pr)
-    if private and not found.private:
+    if private is not False and not found.private:
         raise ValueError(
-            f"{found.id} exists and is public, so nothing was sent. Make it private in its settings on the Hub, or "
-            "choose another name."
+            f"{found.id} exists and is public, so nothing was sent. To let anyone read the model, add --public, or in "
+            "Python private=False (hub_private_repo=False for a trainer). Or choose another name."
         )
     if private is False and found.private:
         raise ValueError(

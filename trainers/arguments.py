@@ -97,6 +97,8 @@ class CaptionTrainingArguments(TrainingArguments):
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and not self.use_cpu
         self.data_seed: int | None = self.seed if self.data_seed is None else self.data_seed
+        # Left open, the Space that `report_to="trackio"` makes would be public.
+        self.hub_private_repo: bool | None = self.hub_private_repo is not False
         self.remove_unused_columns = False
         self.logging_nan_inf_filter = False
         # Our trainers always do both, in their own ways: see `splitting.py` and `StopSignals`.

@@ -61,8 +61,13 @@ class HubCheckpoints:
         return self.strategy in ("checkpoint", "all_checkpoints")
 
     def push(self, adapter: Adapter, checkpoint: Path, is_last_step: bool) -> None:
-        """Takes a copy and returns: training goes on to change the model, and to delete the checkpoint."""
-        if not (self.always_push or self.strategy == "all_checkpoints"):
+        """Takes a copy and returns: training goes on to change the model, and to delete the checkpoint.
+
+        There are never more than two copies: one that is going up, and this one.
+        """
+        if self.always_push or self.strategy == "all_checkpoints":
+            self.wait(spare=1)
+        else:
             for upload, copy in self._uploads:
                 if upload.cancel():  # One that has not begun gives way to this newer one.
                     shutil.rmtree(copy, ignore_errors=True)
@@ -98,11 +103,12 @@ class HubCheckpoints:
         finally:
             shutil.rmtree(copy, ignore_errors=True)
 
-    def wait(self) -> None:
-        if waiting := [upload for upload, _ in self._uploads if not upload.done()]:
-            logger.info("Waiting for %d upload(s) to %s.", len(waiting), self.repo_id)
-            waiting[-1].result()
-        self._uploads = []
+    def wait(self, spare: int = 0) -> None:
+        """Until no more than `spare` uploads are unfinished."""
+        self._uploads = [(upload, copy) for upload, copy in self._uploads if not upload.done()]
+        for upload, _ in self._uploads[: len(self._uploads) - spare]:
+            logger.info("Waiting for an upload to %s.", self.repo_id)
+            upload.result()
 
     def latest(self) -> dict[str, Any] | None:
         """The pointer, if the repository has one."""

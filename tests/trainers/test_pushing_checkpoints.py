@@ -99,15 +99,14 @@ def test_the_checkpoints_and_stage_models_of_a_released_run_go_up_without_names(
 
 
 def test_a_private_run_sends_nothing_once_its_repository_is_public(hub, make_trainer):
-    trainer = make_trainer("run", hub_strategy="checkpoint", hub_private_repo=True)
+    trainer = make_trainer("run", hub_strategy="checkpoint")
     hub.repos["user/run"]["private"] = False
     with pytest.raises(ValueError, match="is public, so nothing was sent"):
         trainer.train()
     assert not hub.commits and not hub.blobs
 
 
-@pytest.mark.parametrize(("always", "steps"), [(False, [1, 3]), (True, [1, 2, 3])])
-def test_training_does_not_wait_for_a_slow_upload(make_trainer, always, steps):
+def test_training_does_not_wait_for_a_slow_upload(make_trainer):
     begun, trained, uploaded = threading.Event(), threading.Event(), []
 
     class Watch(TrainerCallback):
@@ -118,10 +117,32 @@ def test_training_does_not_wait_for_a_slow_upload(make_trainer, always, steps):
             assert not uploaded
             trained.set()
 
-    trainer = make_trainer("run", [Watch()], hub_strategy="checkpoint", hub_always_push=always)
+    trainer = make_trainer("run", [Watch()], hub_strategy="checkpoint")
     trainer.hub._upload = lambda _, step: (begun.set(), trained.wait(60), uploaded.append(step))
     trainer.train()
-    assert uploaded == steps
+    assert uploaded == [1, 3]
+
+
+@pytest.mark.parametrize("settings", [{"hub_strategy": "all_checkpoints"}, {"hub_always_push": True}])
+def test_where_no_upload_may_be_skipped_training_waits_and_copies_do_not_pile_up(make_trainer, tmp_path, settings):
+    trainer, copies, may_go = make_trainer("run", max_steps=5, **settings), {}, threading.Semaphore(0)
+    submit = trainer.hub._uploader.submit
+
+    def upload(copy, step):
+        may_go.acquire(timeout=60)
+        copies[step] = len(list((tmp_path / "run").glob(".push-*")))
+        shutil.rmtree(copy)
+
+    def submit_the_slowest_upload(_, *arguments):
+        """It ends only when training waits for it."""
+        future = submit(upload, *arguments)
+        result = future.result
+        future.result = lambda: (may_go.release(5 if arguments[1] == 5 else 1), result())
+        return future
+
+    trainer.hub._uploader.submit = submit_the_slowest_upload
+    trainer.train()
+    assert list(copies) == [1, 2, 3, 4, 5] and max(copies.values()) == 2
 
 
 def test_a_failed_upload_never_stops_training(hub, make_trainer, tmp_path, caplog):
