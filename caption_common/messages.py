@@ -51,6 +51,16 @@ def quiet_transformers() -> Iterator[None]:
         set_tqdm_hook(before)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def printable(text: str) -> str:
     """A name or a caption must not steer the terminal, break its columns, or crash one that cannot show it."""
     escaped = re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,24 @@ from accelerate import PartialState
 from datasets import DatasetDict
 
 from caption_common.atomic import remove_folder
+from caption_common.messages import muted
 from caption_common.progress import current_display
 from captioner.runs.choice import choose_start
 from captioner.runs.folder import RunFolder
 from captioner.runs.hub import RunRepository
-from captioner.runs.plan import make_plan
+from captioner.runs.plan import Plan, make_plan
 from captioner.runs.resolving import resolve_settings
-from captioner.runs.settings import BUNDLED
+from captioner.runs.settings import BUNDLED, Settings
 from captioner.runs.stage_runner import StageRunner
 from captioner.runs.stages import stage_arguments
 from captioner.runs.start import load_start, new_model, with_context
 from captioner.runs.stored import StoredRun, data_digests, holds_recipe, stored_run
+from captioner.runs.uncaptioned import with_stand_in_captions, with_teacher_captions
 from captioner.runs.user_settings import UserSettings
 from captioner.runs.wording import fit_wording
 from modeling_captioning.devices import describe_device
 from trainers import CaptionTrainingArguments
+from trainers.adapters.base import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -47,23 +51,18 @@ def run_training(
         folder.refuse_other_start(given.flags)
 
         current_display().part = "Reading the data"
-        data = read_data()
-        base = begun["settings"] if begun else choose_start(given, data)
-        settings = resolve_settings(given, base, data, has_recipe=bool(begun and holds_recipe(begun, given)))
+        data, prepare = read_data(), partial(_prepared, given, begun, folder, warm_up, pushes=bool(hub))
+        if given.values.get("teacher") and (bare := data.get("uncaptioned")):
+            # A teacher may take hours, so a rehearsal first refuses whatever the run would.
+            with muted():
+                settings = prepare(DatasetDict(data, uncaptioned=with_stand_in_captions(bare)))[0]
+            data["uncaptioned"] = with_teacher_captions(bare, settings)
+        settings, arguments, plan, model = prepare(data)
         run = stored_run(settings, given)
-        folder.refuse_other_run(run)
-        stages = [name for name in settings.stages if name != "xe" or warm_up is None]
-        arguments = {name: stage_arguments(settings, name, folder.checkpoints / name) for name in stages}
-
-        current_display().part = "Preparing"
-        model = with_context(load_start(origin, settings), data) if (origin := warm_up or settings.init) else None
-        plan = make_plan(data, settings, model)
-        model = model or new_model(settings, plan.data, processes.device.type == "cpu")
         run["data"] = data_digests(plan.data, model)
         folder.refuse_other_run(run)
         if hub:
             hub.refuse_other_run(run)
-            model.require_pushable()
             hub.create()
     count = processes.num_processes
     logger.info("Using %s%s.", describe_device(processes.device), f", in each of {count} processes" * (count > 1))
@@ -90,6 +89,25 @@ def run_training(
         "references": plan.validation["captions"][:] if plan.validation else [],
     }
     return folder.record() | scored | ({"url": hub.push_model(output)} if hub else {})
+
+
+def _prepared(
+    given: UserSettings, begun: Any, folder: RunFolder, warm_up: Path | None, data: DatasetDict, pushes: bool
+) -> tuple[Settings, dict[str, CaptionTrainingArguments], Plan, Adapter]:
+    """The settings, each stage's arguments, the plan and the starting model. It writes nothing."""
+    base = begun["settings"] if begun else choose_start(given, data)
+    settings = resolve_settings(given, base, data, has_recipe=bool(begun and holds_recipe(begun, given)))
+    folder.refuse_other_run(stored_run(settings, given))
+    stages = [name for name in settings.stages if name != "xe" or warm_up is None]
+    arguments = {name: stage_arguments(settings, name, folder.checkpoints / name) for name in stages}
+
+    current_display().part = "Preparing"
+    model = with_context(load_start(origin, settings), data) if (origin := warm_up or settings.init) else None
+    plan = make_plan(data, settings, model)
+    model = model or new_model(settings, plan.data, PartialState().device.type == "cpu")
+    if pushes:
+        model.require_pushable()
+    return settings, arguments, plan, model
 
 
 def _joined_processes(given: UserSettings) -> PartialState:

@@ -10,8 +10,8 @@ from transformers import TrainingArguments
 
 from caption_common.atomic import write_file
 from captioner.runs.folder import beside
-from captioner.runs.settings import Layer
-from captioner.runs.teacher import teacher_captions
+from captioner.runs.settings import Layer, Settings
+from captioner.runs.teacher import SAMPLES_KEPT, teacher_captions
 from captioner.runs.validation_inputs import FEWEST_TO_VALIDATE
 from dataset_scripts.checking import problems_of
 from dataset_scripts.copies import without_copies_of
@@ -32,7 +32,7 @@ _LEAST_SHARE = 0.25  # Of the captioned inputs. Fewer would hardly change the mo
 def uncaptioned_inputs(
     data: DatasetDict, source: Any, files_read: list[str], read_options: dict[str, Any], asked: Layer
 ) -> Dataset | None:
-    """Those that a run can use, with a teacher's captions as their `model_captions`. `asked` is the user's settings."""
+    """Those that a run can use. `asked` is the user's settings."""
     teacher, most = asked.get("teacher"), asked.get("uncaptioned")
     if most == 0:
         return None
@@ -65,10 +65,17 @@ def uncaptioned_inputs(
     inputs = with_column(
         inputs, "captions", [[]] * len(inputs), (train or next(iter(data.values()))).features["captions"]
     )
-    if not teacher:
-        return _with_labels_from(train, inputs)
-    logger.info("%s captions %d of the %d inputs that have no caption.", teacher, len(inputs), len(bare))
-    captions = teacher_captions(inputs["file"][:], teacher, asked.get("teacher_options"))
+    return inputs if teacher else _with_labels_from(train, inputs)
+
+
+def with_stand_in_captions(inputs: Dataset) -> Dataset:
+    """For trying a run's settings before the teacher has written anything."""
+    return with_column(inputs, COLUMN, [["a picture"] * SAMPLES_KEPT] * len(inputs))
+
+
+def with_teacher_captions(inputs: Dataset, settings: Settings) -> Dataset:
+    logger.info("%s captions %d inputs that have no caption.", settings.teacher, len(inputs))
+    captions = teacher_captions(inputs["file"][:], str(settings.teacher), settings.teacher_options, settings.seed)
     return with_column(inputs, COLUMN, captions).select([row for row, texts in enumerate(captions) if texts])
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 import captioner as api
 from caption_metrics import score
 from captioner.runs.teacher import most_agreeing, teacher_captions
+from captioner.runs.uncaptioned import save_labels
 from dataset_scripts.model_captions import model_captions
 from dataset_scripts.readers.caption_log import log_line
 from trainers import RLOOTrainer, RLOOTrainingArguments
@@ -90,13 +92,66 @@ def test_a_teacher_that_does_harm_is_not_learnt_from(tiny_model_folder, shapes, 
 def test_smolvlm_teaches_by_samples_unless_its_decoding_is_set(make_vlm, shapes, tmp_path):
     make_vlm().save_pretrained(tmp_path)
     files = shapes["test"]["file"][:2]
-    sampled = teacher_captions(files, str(tmp_path), None)
+    sampled = teacher_captions(files, str(tmp_path), None, 0)
     assert (
         all(1 < len(set(own)) <= 12 for own in sampled)
-        and teacher_captions(files[::-1], str(tmp_path), None) == sampled[::-1]
+        and teacher_captions(files[::-1], str(tmp_path), None, 0) == sampled[::-1]
     )
     best = [[record["caption"].strip()] for record in api.caption(files, model=tmp_path)]
-    assert teacher_captions(files, str(tmp_path), {"num_beams": 1}) == best
+    assert teacher_captions(files, str(tmp_path), {"num_beams": 1}, 0) == best
+
+
+def test_a_teachers_samples_follow_the_seed_wherever_it_was_stopped(
+    captioner, small, make_model, photos, tmp_path, monkeypatch
+):
+    from modeling_captioning.pipeline_captioning import CaptioningPipeline
+
+    make_model("lstm", ["a red circle above a blue square"]).save_pretrained(tmp_path / "teacher")
+    flags = ["--data", photos(0, 10)[0], *small(), "--min-count", 1, "--max-steps", 1]
+    flags += ["--teacher", tmp_path / "teacher", "--teacher-options", "{do_sample: true, batch_size: 2}"]
+
+    def labels(name, seed, cache):
+        monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / cache))
+        captioner("train", *flags, "--seed", seed, "--output-dir", tmp_path / name)
+        logs = list(tmp_path.glob(f"{name}*/model_labelled.jsonl"))
+        return logs and model_captions(api.load_captions(logs[0])["train"])
+
+    unbroken = labels("unbroken", 1, "one cache")
+    assert len(set(map(tuple, unbroken))) > 5 and labels("other", 2, "one cache") != unbroken
+    forward, calls = CaptioningPipeline._forward, itertools.count()
+
+    def fail_once(*arguments, **options):
+        if next(calls) == 3:
+            raise OSError("The power has failed.")
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(CaptioningPipeline, "_forward", fail_once)
+    assert not labels("resumed", 1, "another cache")
+    assert labels("resumed", 1, "another cache") == unbroken
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--prompt", "Say"], "--prompt would have no effect"), (["--folds", 3], "--folds"), ([], "not a vision model")],
+)
+def test_a_run_is_refused_before_its_teacher_begins(captioner, small, stock_folder, photos, tmp_path, flags, cause):
+    (tmp_path / "text-model").mkdir()
+    (tmp_path / "text-model/config.json").write_text('{"model_type": "bert"}')
+    start = small() if flags else ["--backbone", tmp_path / "text-model"]
+    command = ["train", "--data", photos(0, 4)[0], "--output-dir", tmp_path / "model", "--teacher", stock_folder("git")]
+    result = captioner(*command, *start, *flags)
+    assert result.status == 2 and cause in result.err and "have no caption" not in result.err
+
+
+def test_a_list_of_labels_that_somebody_has_corrected_is_kept(shapes, tmp_path):
+    rows = shapes["test"].add_column("model_captions", [["a guess"]] * len(shapes["test"]))
+    log = tmp_path / "model-labels/model_labelled.jsonl"
+    for _ in range(2):
+        save_labels(tmp_path / "model", rows, "teacher")
+    assert list(log.parent.iterdir()) == [log]
+    log.write_text(corrected := log.read_text().replace("a guess", "my words"))
+    save_labels(tmp_path / "model", rows, "teacher")
+    assert log.read_text() == corrected and "a guess" in log.with_name("model_labelled-2.jsonl").read_text()
 
 
 def test_the_samples_kept_are_those_that_the_scorer_finds_most_like_the_rest():
