@@ -18,8 +18,7 @@ from .modeling_i3d import I3DModel
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
-# The bundled model, and all that come from it, fit these very weights. So the name always stands for one commit.
-BUNDLED_BACKBONE, BUNDLED_REVISION = "google/siglip2-base-patch16-224", "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2"
+BUNDLED_BACKBONE = "google/siglip2-base-patch16-224"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _BUNDLED_FILES = ("config.json", "preprocessor_config.json", *TOKENIZER_FILES, "model.safetensors")
 
@@ -34,13 +33,13 @@ def backbone_source(name: str | Path, *needed: str) -> str | Path:
     folder = name
     for file in _BUNDLED_FILES:
         try:
-            path = optional_file(name, file, revision=BUNDLED_REVISION)
+            path = optional_file(name, file)
         except ConnectionError:
             if file in ("config.json", *needed):
                 raise
         else:
             if path is None:
-                raise FileNotFoundError(f"{name} has no {file} at its revision {BUNDLED_REVISION}.")
+                raise FileNotFoundError(f"{name} has no {file} at its pinned revision.")
             folder = path.parent
     return folder
 

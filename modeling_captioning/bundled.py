@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig, initialization
 
 from .backbones import load_backbone
+from .hub_download import pinned
 from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
         ) from error
     with initialization.no_init_weights():
         model = LstmCaptionerForConditionalGeneration(LstmCaptionerConfig.from_pretrained(folder))
+    model.config.backbone_revision = pinned(source["name"])["revision"]
     wanted = model.encoder.backbone.state_dict()
     weights = {f"encoder.backbone.{name}": weight for name, weight in backbone.state_dict().items() if name in wanted}
     decoder = safetensors.torch.load_file(folder / DECODER_NAME)

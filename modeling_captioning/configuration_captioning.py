@@ -29,7 +29,7 @@ class CaptionerConfig(PreTrainedConfig):
 
     Args:
         vision_config: The backbone's configuration, or a dict of it.
-        backbone_name: Where the backbone's weights came from, for the model card.
+        backbone_name, backbone_revision: Where the backbone's weights came from, and the commit if it is pinned.
         stored_features: The model has no backbone, and reads features that were computed elsewhere.
         feature_size: Channels of the backbone's output, or of the stored features.
         pooling: How the backbone sums a picture up: its own `pooler`, its `first` token, or the `mean`.
@@ -50,6 +50,7 @@ class CaptionerConfig(PreTrainedConfig):
     format_version: int = FORMAT_VERSION
     vision_config: Any = None
     backbone_name: str | None = None
+    backbone_revision: str | None = None
     stored_features: bool = False
     feature_size: int = 2048
     pooling: Literal["pooler", "first", "mean"] = "pooler"

@@ -1,5 +1,6 @@
 """Fetches a file that a model may lack. That the Hub is out of reach never passes for the file's absence."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,20 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import validate_repo_id
+
+# The models that this package starts from by itself. A change upstream must not alter a start.
+PINNED_REVISIONS = {
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
+}
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def pinned(source: str | Path, **hub_options: Any) -> dict[str, Any]:
+    """The options with which to load `source`. Its `revision` is the one given, or else the pinned one, or None."""
+    pin = None if Path(source).exists() else PINNED_REVISIONS.get(str(source))
+    return hub_options | {"revision": hub_options.get("revision") or pin}
 
 
 def optional_file(source: str | Path, name: str, subfolder: str | None = None, **hub_options: Any) -> Path | None:
@@ -23,10 +36,10 @@ def optional_file(source: str | Path, name: str, subfolder: str | None = None, *
         validate_repo_id(repo_id := str(source))
     except HFValidationError:
         raise FileNotFoundError(f"{source} is neither a folder nor a Hub id.") from None
-    revision, cache = hub_options.get("revision"), hub_options.get("cache_dir") or constants.HF_HUB_CACHE
+    revision, cache = pinned(source, **hub_options)["revision"], hub_options.get("cache_dir") or constants.HF_HUB_CACHE
     is_known, cached = _look_in_cache(repo_id, name, revision, cache)
     is_known = is_known and not hub_options.get("force_download")
-    if is_known and REGEX_COMMIT_HASH.fullmatch(revision or ""):  # A commit never changes.
+    if is_known and _COMMIT.fullmatch(revision or ""):  # A commit never changes.
         return cached
     try:
         return _fetch(repo_id, name, revision, cache, hub_options)
@@ -44,9 +57,9 @@ def _fetch(repo_id: str, name: str, revision: str | None, cache: str | Path, opt
     if name in (file.rfilename for file in found.siblings or ()):
         passed_on = {key: options[key] for key in ("token", "force_download") if key in options}
         return Path(hf_hub_download(repo_id, name, revision=revision, cache_dir=cache, **passed_on))
-    if REGEX_COMMIT_HASH.fullmatch(found.sha or ""):
+    if _COMMIT.fullmatch(found.sha or ""):
         # Noted where the client notes it, for when there is no connection.
-        note = Path(cache, repo_folder_name(repo_id=repo_id, repo_type="model"), ".no_exist", str(found.sha), name)
+        note = Path(cache, f"models--{repo_id.replace('/', '--')}", ".no_exist", str(found.sha), name)
         with suppress(OSError):  # A shared cache may be read-only.
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()

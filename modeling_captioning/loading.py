@@ -15,7 +15,7 @@ from .architectures import ARCHITECTURES, architecture_of
 from .bundled import load_bundled
 from .configuration_i3d import I3DConfig
 from .ensemble import Ensemble, EnsemblePredictor
-from .hub_download import optional_file
+from .hub_download import optional_file, pinned
 from .modeling_base import Captioner
 from .modeling_i3d import I3DModel
 from .pipeline_captioning import TASK, CaptioningPipeline
@@ -35,7 +35,7 @@ def is_stock(source: str | Path, **hub_options: Any) -> bool:
     try:
         if _holds_adapters(source, **hub_options):
             return True
-        model_type = PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type")
+        model_type = PreTrainedConfig.get_config_dict(source, **pinned(source, **hub_options))[0].get("model_type")
     except ConnectionError:
         raise
     except (OSError, ValueError):  # `read_config` says what is wrong with it.
@@ -67,7 +67,7 @@ def read_config(source: str | Path, **hub_options: Any) -> tuple[str, dict[str, 
     if Path(source).exists() and not Path(source, hub_options.get("subfolder", ""), "config.json").is_file():
         raise ValueError(f"{source} is not a model folder: it has no config.json. {remedy}")
     try:
-        config = PreTrainedConfig.get_config_dict(source, **hub_options)[0]
+        config = PreTrainedConfig.get_config_dict(source, **pinned(source, **hub_options))[0]
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot load the model {source}: {str(error).splitlines()[0]} {remedy}") from error
     model_type = config.get("model_type")

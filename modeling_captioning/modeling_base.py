@@ -17,6 +17,7 @@ from .configuration_captioning import CaptionerConfig
 from .decoding import decode
 from .decoding_options import resolve_options, run_decoder
 from .decoding_state import Decoded, DecoderState, Step, Tensors
+from .hub_download import pinned
 from .layers_linear import linear
 from .layers_recurrent import Dropout, at_least_float32
 from .losses import target_log_probs
@@ -107,6 +108,7 @@ class Captioner(FolderModel, GenerationMixin):
         pool_stages = settings.pop("pool_stages", False)
         found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid, pool_stages)
         found |= {"vision_config": vision.config, "backbone_name": portable_name(backbone)}
+        found["backbone_revision"] = pinned(backbone)["revision"]
         # Built as `from_pretrained` will build it, so that both have the same weights.
         model = cls._untrained(processor, found | settings)
         kept = model.encoder.backbone.state_dict()

@@ -19,6 +19,7 @@ from transformers import GenerationMixin, PreTrainedModel, initialization
 from .backbones import build_backbone, portable_name
 from .configuration_captioning import CaptionerConfig
 from .decoding_state import DecoderState, Tensors
+from .hub_download import pinned
 from .layers_linear import FEWEST_WEIGHTS, large_linear
 from .layers_llama import AdaptedLinear, LlamaLayer, Rotation, rotation_at
 from .layers_recurrent import at_least_float32
@@ -160,6 +161,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             raise ValueError(f"{backbone} needs an image size that {token_side} divides, not {processor.image_size}.")
         found = {
             "backbone_name": portable_name(backbone),
+            "backbone_revision": pinned(backbone)["revision"],
             "grid_size": processor.image_size // token_side,
             "special_token_ids": sorted(processor.tokenizer.added_tokens_decoder),
             **request_tokens(backbone, settings.get("prompt", VlmCaptionerConfig.prompt)),

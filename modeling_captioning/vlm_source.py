@@ -16,6 +16,7 @@ from transformers import (
 
 from .backbones import quiet_loading
 from .devices import wants_hub_kernels
+from .hub_download import pinned
 
 _FAMILIES = ("idefics3", "smolvlm")
 _VISION_SETTINGS = (
@@ -48,7 +49,7 @@ def read_sizes(name: str | Path) -> dict[str, Any]:
     """The settings of a `VlmCaptionerConfig` that the published model fixes."""
     try:
         with quiet_loading():
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False, **pinned(name))
     except (OSError, ValueError) as error:
         raise ValueError(
             f"Cannot load the vision-language model {name}: {str(error).splitlines()[0]} It downloads once, and then "
@@ -78,10 +79,9 @@ def read_sizes(name: str | Path) -> dict[str, Any]:
 
 
 def read_weights(name: str | Path) -> dict[str, Tensor]:
+    options = pinned(name, dtype=torch.float32, weights_only=True, use_kernels=wants_hub_kernels())
     with quiet_loading():
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            name, dtype=torch.float32, weights_only=True, use_kernels=wants_hub_kernels(), output_loading_info=True
-        )
+        model, report = AutoModelForImageTextToText.from_pretrained(name, output_loading_info=True, **options)
     if missing := report["missing_keys"]:
         raise ValueError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Download it again.")
     weights = {}
@@ -118,7 +118,7 @@ def request_tokens(name: str | Path, prompt: str) -> dict[str, list[int]]:
 
 def _published_tokenizer(name: str | Path) -> Tokenizer:
     with quiet_loading():
-        backend = AutoTokenizer.from_pretrained(name, trust_remote_code=False).backend_tokenizer
+        backend = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **pinned(name)).backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
     if lacking := [token for token in _SPECIAL_TOKENS.values() if backend.token_to_id(token) is None]:

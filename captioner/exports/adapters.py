@@ -8,6 +8,7 @@ import safetensors.torch
 from transformers import AutoProcessor, GenerationConfig
 
 from modeling_captioning.backbones import quiet_loading
+from modeling_captioning.hub_download import pinned
 from modeling_captioning.layers_llama import LORA_SCALE
 from modeling_captioning.model_folder import follow_umask
 from modeling_captioning.modeling_vlm import VlmCaptionerForConditionalGeneration
@@ -20,8 +21,9 @@ import transformers
 from PIL import Image
 
 folder, picture = ".", Image.open("photo.jpg").convert("RGB")
-base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
-model = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype="float32")
+config = peft.PeftConfig.from_pretrained(folder)
+base = config.base_model_name_or_path.rpartition(" (")[0]
+model = transformers.AutoModelForImageTextToText.from_pretrained(base, revision=config.revision, dtype="float32")
 model = peft.PeftModel.from_pretrained(model, folder)
 processor = transformers.AutoProcessor.from_pretrained(folder)
 request = [{"role": "user", "content": [{"type": "image", "image": picture}]}]
@@ -46,7 +48,8 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
         raise ValueError("Adapters cannot hold a trained vision tower or another --image-size. Leave out --peft.")
     if options["num_beams"] > 1:
         raise ValueError("peft has no beam search for these adapters. Add --num-beams 1.")
-    _write_processor(config, folder)
+    base = pinned(config.backbone_name, revision=config.backbone_revision)
+    _write_processor(config, base, folder)
     GenerationConfig(
         **{name: options[name] for name in ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size")},
         suppress_tokens=[*config.banned_token_ids, *(options["suppress_tokens"] or [])],
@@ -66,7 +69,9 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.backbone_name,
+        # Given a plain name, transformers would load the folder by itself, and never switch the adapters on.
+        "base_model_name_or_path": f"{config.backbone_name} (Activated LoRA needs peft.PeftModel: see README.md)",
+        "revision": base["revision"],
         "r": config.lora_rank,
         "lora_alpha": LORA_SCALE * config.lora_rank,
         "target_modules": r"model\.text_model\..*_proj",
@@ -75,12 +80,12 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def _write_processor(config: Any, folder: Path) -> None:
+def _write_processor(config: Any, base: dict[str, Any], folder: Path) -> None:
     """It scales a picture as ours does, and asks for the caption in the words that the model was trained with."""
     try:
         with quiet_loading():
             published = AutoProcessor.from_pretrained(
-                config.backbone_name, do_image_splitting=False, do_resize=False, resample=_BICUBIC
+                config.backbone_name, do_image_splitting=False, do_resize=False, resample=_BICUBIC, **base
             )
     except (OSError, ValueError, ImportError) as error:
         raise ValueError(

@@ -18,7 +18,7 @@ def train(captioner, tiny_model_folder, shapes_folder, tmp_path):
 @pytest.fixture(
     params=[
         *("push", "train", "model", "pipeline", "processor", "stock", "trainer", "init_hf_repo"),
-        *("saved model", "saved processor"),
+        *("saved model", "saved processor", "model of transformers"),
     ]
 )
 def push(request, captioner, train, tiny_model_folder, stock_folder, tmp_path):
@@ -37,11 +37,12 @@ def push(request, captioner, train, tiny_model_folder, stock_folder, tmp_path):
         flags = {None: [], True: ["--private"], False: ["--public"]}[private]
         ways = {
             "push": lambda: command(captioner("push", "--model", tiny_model_folder, "--hub-model-id", REPO, *flags)),
-            "train": lambda: command(train(*(["--hub-private-repo", str(private).lower()] if asked else []))),
+            "train": lambda: command(train(*(["--hub-private-repo", "true"] if private else flags))),
             "model": lambda: pipe.model.push_to_hub(REPO, **asked),
             "pipeline": lambda: pipe.push_to_hub(REPO, **asked),
             "processor": lambda: pipe.processor.push_to_hub(REPO, **asked),
             "stock": lambda: StockCaptioner(stock_folder("git")).push(REPO, **asked),
+            "model of transformers": lambda: StockCaptioner(stock_folder("git")).model.push_to_hub(REPO, **asked),
             "trainer": lambda: trainer(private).push_to_hub(),
             "init_hf_repo": lambda: trainer(private, push_to_hub=True),
             "saved model": lambda: pipe.save_pretrained(tmp_path / "mine", push_to_hub=True, **asked),
@@ -58,22 +59,33 @@ def test_a_new_repository_is_private_unless_a_public_one_is_asked_for(hub, push,
     assert hub.repos[REPO]["private"] is is_private
 
 
-@pytest.mark.parametrize(("asked", "found"), [(True, "public"), (False, "private")])
+@pytest.mark.parametrize(("asked", "found"), [(None, "public"), (False, "private")])
 def test_a_repository_of_the_other_visibility_is_refused_before_anything_is_sent(hub, push, asked, found):
-    hub.add(REPO, private=not asked)
+    hub.add(REPO, private=found == "private")
     with pytest.raises(ValueError, match=f"exists and is {found}, so nothing was sent"):
         push(asked)
-    assert hub.repos[REPO] == {"private": not asked, "branches": {"main": {}}} and not hub.blobs
+    assert hub.repos[REPO] == {"private": found == "private", "branches": {"main": {}}} and not hub.blobs
 
 
-def test_a_push_to_a_public_repository_says_so(hub, captioner, train, tiny_model_folder):
+def test_a_public_repository_takes_a_push_only_with_public(hub, captioner, train, tiny_model_folder, tmp_path):
     hub.add(REPO)
-    pushed = captioner("push", "--model", tiny_model_folder, "--hub-model-id", REPO)
-    assert pushed.status == 0 and f"warning: {REPO} exists and is public" in pushed.err
-    trained = train()
-    assert trained.status == 0
-    assert max(trained.err.index("is public"), trained.err.index("n-gram table")) < trained.err.index("XE keeps")
-    assert captioner("push", "--model", tiny_model_folder, "--public", "--private").status == 2
+    push = ["push", "--model", tiny_model_folder, "--hub-model-id", REPO]
+    (recipe := tmp_path / "theirs.yaml").write_text("xe: {hub_private_repo: false}")
+    for refused in (captioner(*push), captioner(*push, "--private"), train(), train("--recipe", recipe)):
+        assert refused.status == 2 and "--public" in refused.err and "XE keeps" not in refused.err
+    assert captioner(*push, "--public", "--private").status == train("--public", "--hub-private-repo").status == 2
+    assert not hub.commits and not hub.blobs
+
+    assert captioner(*push, "--public").status == 0
+    trained = train("--public", "--hub-strategy", "checkpoint")
+    assert trained.status == 0 and trained.err.index("n-gram table") < trained.err.index("XE keeps")
+    assert train("--hub-private-repo", "false").status == 0
+    assert hub.commits == [REPO] * 4 and "last-checkpoint/optimizer.pt" in hub.files(REPO)
+
+
+def test_public_is_refused_where_nothing_is_pushed(captioner, shapes_folder, tmp_path):
+    result = captioner("train", "--data", shapes_folder, "--output-dir", tmp_path, "--public")
+    assert result.status == 2 and "needs --push-to-hub" in result.err
 
 
 @pytest.mark.parametrize("private", [None, True, False], ids=["new", "private", "public"])

@@ -1,9 +1,12 @@
 """The pinned backbone, and loading without a connection."""
 
+import ast
+import json
 import shutil
 import time
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from datasets import DatasetDict
@@ -12,7 +15,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from captioner import train
 from dataset_scripts.cache.features import feature_store
 from dataset_scripts.cache.word_vectors import word_vectors
-from modeling_captioning import backbones, bundled, pipeline
+from modeling_captioning import bundled, hub_download, modeling_vlm, pipeline
 from modeling_captioning.backbones import BUNDLED_BACKBONE, load_backbone, preprocessing_of
 from modeling_captioning.hub_download import optional_file
 from modeling_captioning.loading import is_stock
@@ -43,7 +46,7 @@ def pinned(hub, siglip, monkeypatch):
     files = files_of(siglip) | {"preprocessor_config.json": MEAN}
     hub.add(BUNDLED_BACKBONE, dict.fromkeys(files, b"changed"))
     hub.repos[BUNDLED_BACKBONE]["branches"]["pinned"] = files
-    monkeypatch.setattr(backbones, "BUNDLED_REVISION", hub.commit_id(BUNDLED_BACKBONE, "pinned"))
+    monkeypatch.setitem(hub_download.PINNED_REVISIONS, BUNDLED_BACKBONE, hub.commit_id(BUNDLED_BACKBONE, "pinned"))
 
 
 def test_every_use_of_the_bundled_backbone_is_of_the_pinned_revision(pinned, siglip, make_model, shapes, tmp_path):
@@ -57,6 +60,47 @@ def test_every_use_of_the_bundled_backbone_is_of_the_pinned_revision(pinned, sig
     model.save_pretrained(tmp_path / "saved")
     config = (tmp_path / "saved/config.json").read_text()
     assert BUNDLED_BACKBONE in config and "snapshots" not in config
+
+
+def record_in(folder):
+    return json.loads((folder / "training_record.json").read_bytes())
+
+
+def test_the_record_names_the_revision_of_the_bundled_backbone(hub, pinned, shapes, tmp_path):
+    folder = tmp_path / "model"
+    train(shapes, folder, backbone=BUNDLED_BACKBONE, objective="xe", max_steps=1, architecture={"hidden_size": 8})
+    commit = hub.commit_id(BUNDLED_BACKBONE, "pinned")
+    assert record_in(folder)["model"]["revision"] == commit and commit in (folder / "README.md").read_text()
+
+
+def test_smolvlm_comes_from_its_pinned_revision_by_every_way(hub, stock_folder, captioner, shapes, tmp_path):
+    name, commit = modeling_vlm.DEFAULT_VLM, "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+    files = files_of(stock_folder("smolvlm"))
+    hub.add(name, dict.fromkeys(files, b"changed upstream"))
+    hub.repos[name]["branches"][commit] = files
+    asked = captioner("caption", "--prompt", "What?", "--max-new-tokens", 2, shapes["test"][0]["file"])
+    assert asked.status == 0, asked.err
+
+    data = DatasetDict(train=shapes["train"].select(range(4)), validation=shapes["validation"].select(range(2)))
+    train(data, tmp_path / "ours", model="vlm", max_steps=1)
+    train(data, tmp_path / "stock", init=name, lora_rank=2, merge_lora=False, objective="xe", max_steps=1)
+    assert captioner("export", "--model", tmp_path / "ours", "--peft", "--output-dir", tmp_path / "peft").status == 0
+    assert {record_in(tmp_path / own)["model"]["revision"] for own in ("ours", "stock")} == {commit}
+    configs = [json.loads((tmp_path / own / "adapter_config.json").read_bytes()) for own in ("stock", "peft")]
+    assert {config["revision"] for config in configs} == {commit}
+
+
+def test_a_model_folders_code_imports_only_public_names_of_the_hubs_client(tiny_model_folder):
+    documented = {
+        "huggingface_hub": {*huggingface_hub.__all__, "constants"},
+        "huggingface_hub.errors": set(dir(huggingface_hub.errors)),
+        "huggingface_hub.dataclasses": {"strict"},
+        "huggingface_hub.utils": {"validate_repo_id"},
+    }
+    nodes = [node for file in tiny_model_folder.glob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and "huggingface_hub" in (node.module or "")]
+    names = [(node.module, alias.name) for node in imports for alias in node.names]
+    assert names and [name for module, name in names if name[0] == "_" or name not in documented.get(module, ())] == []
 
 
 def test_after_captioning_once_new_words_are_learnt_offline(
@@ -84,7 +128,7 @@ def test_after_captioning_once_new_words_are_learnt_offline(
 def test_what_was_not_downloaded_is_an_error_and_never_a_default(hub, pinned, disconnect, name):
     hub.add("user/siglip", hub.files(BUNDLED_BACKBONE, "pinned"))
     for file in ("config.json", "model.safetensors"):
-        hf_hub_download(name, file, revision=backbones.BUNDLED_REVISION if name == BUNDLED_BACKBONE else None)
+        hf_hub_download(name, file, revision=hub_download.PINNED_REVISIONS.get(name))
     disconnect()
     load_backbone(name)
     with pytest.raises(ConnectionError, match=r"preprocessor_config\.json is not in the cache"):

@@ -67,6 +67,15 @@ def test_the_exported_adapters_give_its_captions_and_gradients_in_peft(make_vlm,
         captioner.pipeline(tmp_path / "peft")
 
 
+def test_transformers_alone_refuses_the_adapters_that_it_would_never_switch_on(make_vlm, smolvlm, tmp_path):
+    make_vlm().save_pretrained(tmp_path / "model")
+    captioner.export(folder := str(tmp_path / "peft"), model=tmp_path / "model", peft=True)
+    with pytest.raises((OSError, ValueError), match=r"needs peft\.PeftModel"):
+        transformers.pipeline("image-text-to-text", model=folder)
+    with pytest.raises((OSError, ValueError), match=r"needs peft\.PeftModel"):
+        transformers.AutoModelForImageTextToText.from_pretrained(folder)
+
+
 def test_products_in_bfloat16_barely_change_the_features_and_float32_can_be_asked_for(
     make_vlm, shapes, tmp_path, monkeypatch
 ):

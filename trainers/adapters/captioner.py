@@ -214,6 +214,7 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
         else:
             reads = {
                 "backbone": config.backbone_name or config.vision_config.model_type,
+                **({"revision": config.backbone_revision} if config.backbone_revision else {}),
                 "backbone_trained": any(weight.requires_grad for weight in self.backbone_parameters()),
                 "image_size": self.processor.image_size,
             }

@@ -17,6 +17,7 @@ from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.decoding_consensus import best_agreeing
 from modeling_captioning.decoding_options import describe_decoding
 from modeling_captioning.devices import wants_hub_kernels
+from modeling_captioning.hub_download import pinned
 from modeling_captioning.hub_upload import upload_saved
 from modeling_captioning.losses import target_log_probs
 from modeling_captioning.model_folder import ExtraFiles
@@ -81,10 +82,11 @@ class StockCaptioner(Adapter):
         dtype: Any = torch.float32,
         **hub_options: Any,
     ) -> None:
-        source = model if isinstance(model, str | Path) else getattr(model, "name_or_path", "")
+        is_named = isinstance(model, str | Path)
+        source = model if is_named else getattr(model, "name_or_path", "")
         self.files = ExtraFiles(read_description(source, **hub_options), str(source))
         earlier = self.record().get("model", {})
-        if model is source:
+        if is_named:
             # Adapters have learnt to make up for the rounding of the weights beneath them.
             frozen_weights = frozen_weights or ("4bit" if earlier.get("frozen_weights") == "4bit" else None)
             model = load_stock_model(source, dtype, frozen_weights, **hub_options)
@@ -98,6 +100,8 @@ class StockCaptioner(Adapter):
             self.model.reset_kernels()
         path = self.model.name_or_path
         self._name = earlier.get("base_model") or (portable_name(path) if path else type(self.model).__name__)
+        self._loaded_revision = pinned(source, **hub_options)["revision"] if is_named else None
+        self._base_revision = earlier.get("revision") if earlier else self._loaded_revision
         self.processor = ProcessorPair(*processor) if isinstance(processor, tuple) else processor
         self.processor = self.processor or load_processor(source, **hub_options)
         with refusing(self.model):
@@ -128,6 +132,7 @@ class StockCaptioner(Adapter):
         self._dropout = DropoutSwitch(self.model)
         self.start = "lora" if self._peft else "pretrained"
         self.model._stock_captioner = self
+        self.model.push_to_hub = self.push  # That of transformers makes a repository public unless told not to.
 
     @classmethod
     def of(cls, model: Any, processor: Any) -> Self:
@@ -142,7 +147,7 @@ class StockCaptioner(Adapter):
         if lora_rank is not None and lora_rank < 1:
             raise ValueError(f"lora_rank is {lora_rank}, but it must be 1 or more.")
         if self._peft is None and lora_rank:
-            self._peft = lora.add_lora(self.model, lora_rank, frozen)
+            self._peft = lora.add_lora(self.model, lora_rank, frozen, self._loaded_revision)
         if lora_rank not in (None, self._lora_rank):
             raise ValueError(
                 f"The model has adapters of rank {self._lora_rank}. Leave out the LoRA rank to train them."
@@ -352,6 +357,7 @@ class StockCaptioner(Adapter):
         return {
             "architecture": self.model.config.model_type,
             "base_model": self._name,
+            **({"revision": self._base_revision} if self._base_revision else {}),
             "family": self.prompter.family,
             "prompt": self.prompt,
             "backbone_trained": any(weight.requires_grad for weight in self.backbone_parameters()),

@@ -20,7 +20,7 @@ from transformers.utils import is_bitsandbytes_available
 from model_cards.stock_usage import FOUR_BITS
 from modeling_captioning.backbones import quiet_loading
 from modeling_captioning.devices import wants_hub_kernels
-from modeling_captioning.hub_download import optional_file
+from modeling_captioning.hub_download import optional_file, pinned
 from modeling_captioning.memory import is_shortage
 
 
@@ -81,7 +81,7 @@ def _load_whole(source: str | Path, **options: Any) -> Any:
                 weights_only=True,
                 use_kernels=wants_hub_kernels(),
                 output_loading_info=True,
-                **options,
+                **pinned(source, **options),
             )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         if is_shortage(error):
@@ -100,7 +100,7 @@ def _load_whole(source: str | Path, **options: Any) -> Any:
 
 
 def load_processor(source: str | Path, **hub_options: Any) -> Any:
-    options = {"trust_remote_code": False, **hub_options}
+    options = pinned(source, trust_remote_code=False, **hub_options)
     try:
         with quiet_loading():
             try:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 _ADAPTED_LAYERS = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
 
 
-def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None) -> Any:
+def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None, revision: str | None) -> Any:
     """Adapts every linear layer outside `frozen`, but not the output layer. The model is changed in place."""
     import peft  # It takes a second, and few runs need it.
 
@@ -29,7 +29,7 @@ def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None) -> Any
     }
     transposed = any(isinstance(part, Conv1D) for part in layers.values())
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
-    return peft.get_peft_model(model, config)
+    return peft.get_peft_model(model, config, revision=revision)
 
 
 @torch.no_grad()

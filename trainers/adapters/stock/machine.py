@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from modeling_captioning.backbones import quiet_loading
 from modeling_captioning.devices import best_device
-from modeling_captioning.hub_download import optional_file
+from modeling_captioning.hub_download import optional_file, pinned
 from modeling_captioning.model_folder import RECORD_NAME
 from trainers.adapters.stock.folder import read_description
 from trainers.adapters.stock.loading import load_processor
@@ -64,5 +64,5 @@ def training_defaults(source: str | Path, given: dict[str, Any]) -> dict[str, An
 
 def _count_weights(source: str | Path, **hub_options: Any) -> int:
     with quiet_loading(), torch.device("meta"):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False, **pinned(source, **hub_options))
         return AutoModelForImageTextToText.from_config(config).num_parameters()
