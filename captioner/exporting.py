@@ -139,11 +139,12 @@ def _write_card(model: Any, usage: str, folder: Path) -> None:
     """The terms of the model and its data go with it."""
     from model_cards.record import record_of
     from model_cards.terms import HEADING, inherited_terms
+    from modeling_captioning.anonymous import card_without_names
 
-    card = model.description().get("README.md", b"")
-    terms = "" if HEADING.encode() in card else inherited_terms(record_of(model))  # The card may be old, or edited.
-    parts = [usage.encode(), card.split(b"\n---\n", 1)[-1].strip(), terms.encode()]
-    (folder / "README.md").write_bytes(b"\n\n".join(filter(None, parts)) + b"\n")
+    card = card_without_names(model.description().get("README.md", b"").decode(errors="replace"), record_of(model))
+    terms = "" if HEADING in card else inherited_terms(record_of(model))  # The card may be old, or edited.
+    parts = [usage, card.split("\n---\n", 1)[-1].strip(), terms]
+    (folder / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8", newline="")
 
 
 def _exportable_decoding(pipe: Any, args: ExportOptions) -> dict[str, Any]:

@@ -33,6 +33,18 @@ files. With the `captioner` package installed, `captioner.pipeline(model)` does 
 _WITH_OWN_CODE = """\
 The architecture's code is not in this repository. Install the `captioner` package, and pass the model's class to
 `captioner.register_architecture` first."""
+_HELD_OF_THE_DATA = """\
+This folder holds no picture, and no picture's name, path or link. Of the data it holds the following, as far as it has
+these files.
+
+- The weights, which can write whole training captions again.
+- The vocabulary and `ngram_frequencies.safetensors`: the captions' words, and their phrases of up to four tokens.
+- `seen_inputs.safetensors`: fingerprints, by which someone who has a picture can tell that it was used.
+- `calibration.safetensors` and `text_bridge.safetensors`: statistics of the pictures' features.
+- This card, `training_record.json` and `config.json`: scores, example captions, the prompt, and the names of labels, of
+  columns of facts, and of any starting model, teacher or tag file.
+- `out_of_fold.json`, which is never pushed: a model's caption of each training picture, with its fingerprint.
+- `logs/`, which is never pushed: TensorBoard's curves, with this folder's path and the machine's name."""
 
 Record = dict[str, Any]
 
@@ -69,6 +81,8 @@ def render_card(record: Record) -> str:
         usage,
         *_scores(record),
         *_data(record),
+        "## What it holds of the data",
+        _HELD_OF_THE_DATA,
         "## Model",
         _table(["Setting", "Value"], [[name.replace("_", " "), value] for name, value in model.items()]),
         "## Training",
