@@ -80,8 +80,10 @@ def test_the_real_decoder_says_no_four_words_twice():
     model.load_state_dict(weights, strict=False, assign=True)
     model.generation_config = GenerationConfig.from_pretrained(folder)
     model.read_extra_files(folder)
-    noise = torch.randn(12, model.config.feature_size, generator=torch.Generator().manual_seed(0))
-    written = model.eval().generate(features=model.standardizer.mean + 0.1 * noise, min_new_tokens=16)
+    noise = torch.randn(4, model.config.feature_size, generator=torch.Generator().manual_seed(0))
+    written = model.eval().generate(
+        features=model.standardizer.mean + 0.1 * noise, min_new_tokens=30, max_new_tokens=32
+    )
     for words in map(str.split, CaptioningProcessor.from_pretrained(folder).texts(written)):
         runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
         assert len(set(runs)) == len(runs) > 0, words

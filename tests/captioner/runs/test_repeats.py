@@ -17,9 +17,8 @@ def test_the_longest_repeat_is_that_of_an_exhaustive_search(text):
 
 @pytest.mark.parametrize(("count", "length"), [(3, 10), (3, 40), (4001, 10)])
 def test_the_ban_allows_the_one_caption_that_repeats_most(make_model, count, length):
-    words = [f"w{number}" for number in range(length + 7)]
-    captions = [" ".join(words[row % 7 :][:length]) for row in range(count)]
-    captions[-1] = " ".join(words[:length] + words[:9])
+    captions = [" ".join(f"w{row % 7}x{place}" for place in range(length)) for row in range(count)]
+    captions[-1] += " " + " ".join(captions[-1].split()[:9])
     adapter = adapter_for(make_model("lstm", captions), None)
     ban_repeats(adapter, captions)
     assert adapter.decoding()["no_repeat_ngram_size"] == 10
