@@ -1,7 +1,4 @@
-"""The pipeline's captions, with their lengths, as answers of OpenAI's API.
-
-A stream is made from the whole answer, since beam search and consensus know no word until they know them all.
-"""
+"""The pipeline's captions, with their lengths, as answers of OpenAI's API."""
 
 import json
 import time
@@ -33,6 +30,8 @@ def completion(request: ChatRequest, model: str, captions: list[dict[str, Any]])
 
 
 def completion_events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
+    """A finished completion as a stream. Beam search and consensus know no word until they know them all."""
+
     def event(choices: list[dict[str, Any]], **more: Any) -> str:
         head = {name: whole[name] for name in ("id", "created", "model")}
         return f"data: {json.dumps({**head, 'object': 'chat.completion.chunk', 'choices': choices, **more})}\n\n"

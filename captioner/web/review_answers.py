@@ -101,9 +101,9 @@ class Answers:
         """Whether a person has answered for it. A replacement in all captions looks at no picture."""
         return index in self.entries and not self.entries[index].get("unchecked")
 
-    def origin(self, index: int, text: str) -> str:
-        """The caption as it was before any replacement."""
-        return self.entries.get(index, {}).get("origins", {}).get(text, text)
+    def origins(self, index: int) -> dict[str, str]:
+        """For each caption that came from replacing, what it was at first."""
+        return self.entries.get(index, {}).get("origins", {})
 
     def save_all(self, changes: Sequence[Change]) -> None:
         """All of them, or none if any is stale."""

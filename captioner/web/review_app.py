@@ -8,7 +8,8 @@ from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
-from pydantic import BaseModel, ValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 
 from captioner.web.local_server import as_json_text, new_app, read_body
 from captioner.web.review_advisor import Advisor
@@ -98,7 +99,8 @@ def review_app(
     read_options: ReadOptions | None = None,
 ) -> FastAPI:
     app, lists = new_app("Captioner review", "review", openapi_url=None), Lists(answers, advisor)
-
+    for kind in (ValueError, OSError):
+        app.add_exception_handler(kind, _refusal)
     add_tools(app, answers, training, read_options or ReadOptions())
 
     def known(index: int) -> int:
@@ -109,20 +111,15 @@ def review_app(
     @app.get("/api/status")
     def status() -> dict[str, Any]:
         lost = [f"{answers.unmatched} answers there are for pictures that are not here."] if answers.unmatched else []
-        facts = {
-            "command": as_json_text(command()),
-            "log": as_json_text(str(answers.log)),
-            "notices": list(map(as_json_text, lost + advisor.notices)),
-        }
-        state = (
-            {name: as_json_text(text) for name, text in training.status().items()} if training else {"state": "none"}
-        )
+        state = training.status() if training else {"state": "none"}
         return {
             "counts": lists.counts(),
             "progress": advisor.progress,
-            "training": state,
+            "training": {name: as_json_text(text) for name, text in state.items()},
             "model": advisor.model,
-            **facts,
+            "command": as_json_text(command()),
+            "log": as_json_text(str(answers.log)),
+            "notices": list(map(as_json_text, lost + advisor.notices)),
         }
 
     @app.get("/api/items")
@@ -138,7 +135,7 @@ def review_app(
         own, poor = answers.items[known(index)], advisor.doubtful.get(index, ())
         revision = answers.revision(index)  # Read first: a save in between must make it stale.
         captions = [
-            {"text": text, "by_model": by_model, "doubtful": text in poor or answers.origin(index, text) in poor}
+            {"text": text, "by_model": by_model, "doubtful": text in poor or answers.origins(index).get(text) in poor}
             for text, by_model in answers.captions(index)
         ]
         return {"index": index, "id": own.id, "split": own.split, "revision": revision, "captions": captions}
@@ -155,42 +152,31 @@ def review_app(
 
     @app.put("/api/items/{index}")
     async def save(index: int, request: Request) -> dict[str, Any]:
-        try:
-            answer = Answer.model_validate_json(await read_body(request, _MOST_BYTES, "The captions are too long."))
-            typed = [
-                Caption(checked_caption(text.strip()), by_model) for text, by_model in answer.captions if text.strip()
-            ]
-            if answer.id != answers.items[known(index)].id:
-                raise HTTPException(409, "This page is from a review of other data. Reload it.")
-            notes = {"suggested_by": answer.suggested_by} if answer.suggested_by else {}
-            await asyncio.to_thread(answers.save_all, [Change(index, answer.revision, typed, notes)])
-        except StaleAnswerError:
-            raise HTTPException(
-                409, "Not saved: another tab has changed this input. Check it, and save again."
-            ) from None
-        except ValidationError:
-            raise HTTPException(400, "Not saved: that is not an answer.") from None
-        except (ValueError, OSError) as error:
-            raise HTTPException(
-                507 if isinstance(error, OSError) else 400, as_json_text(f"Not saved: {error}")
-            ) from None
+        answer = Answer.model_validate_json(await read_body(request, _MOST_BYTES, "The captions are too long."))
+        typed = [Caption(checked_caption(text.strip()), by_model) for text, by_model in answer.captions if text.strip()]
+        if answer.id != answers.items[known(index)].id:
+            raise HTTPException(409, "This page is from a review of other data. Reload it.")
+        notes = {"suggested_by": answer.suggested_by} if answer.suggested_by else {}
+        await asyncio.to_thread(answers.save_all, [Change(index, answer.revision, typed, notes)])
         return item(index)
 
     @app.get("/api/items/{index}/suggestions")
     async def suggestions(index: int) -> list[dict[str, Any]]:
-        try:
-            return await asyncio.wrap_future(advisor.suggestions(known(index)))
-        except (ValueError, OSError) as error:
-            raise HTTPException(422, as_json_text(f"No suggestions: {getattr(error, 'reason', error)}.")) from None
+        return await asyncio.wrap_future(advisor.suggestions(known(index)))
 
     @app.get("/media/{index}")
     def media(index: int, small: bool = False) -> Response:
-        try:
-            return _as_shown(answers.items[known(index)].file, _CLIP_SIDE if small else _PICTURE_SIDE)
-        except MediaError as error:
-            raise HTTPException(422, as_json_text(error.reason)) from None
+        return _as_shown(answers.items[known(index)].file, _CLIP_SIDE if small else _PICTURE_SIDE)
 
     return app
+
+
+def _refusal(_: Request, error: Exception) -> Response:
+    if isinstance(error, StaleAnswerError):
+        return JSONResponse({"detail": "Another tab has saved meanwhile. Check what is there now, and try again."}, 409)
+    if isinstance(error, MediaError):
+        return JSONResponse({"detail": as_json_text(f"The file cannot be used: {error.reason}.")}, 422)
+    return JSONResponse({"detail": as_json_text(str(error))}, 507 if isinstance(error, OSError) else 400)
 
 
 def _as_shown(file: str, longest: int) -> Response:

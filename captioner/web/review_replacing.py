@@ -8,7 +8,7 @@ from typing import Annotated
 import xxhash
 from pydantic import BaseModel, Field
 
-from captioner.web.review_answers import Answers, Caption, Change, StaleAnswerError
+from captioner.web.review_answers import Answers, Caption, Change
 from dataset_scripts.readers.caption_log import Entry
 from dataset_scripts.tables.table import checked_caption
 
@@ -38,9 +38,8 @@ def changes_of(answers: Answers, asked: Replacement) -> Iterator[Change]:
     for index in range(len(answers.items)):
         revision, old = answers.revision(index), answers.captions(index)
         if (new := [Caption(replaced(text), by_model) for text, by_model in old]) != old:
-            origins = answers.entries.get(index, {}).get("origins", {}) | {
-                now.text: answers.origin(index, then.text) for then, now in zip(old, new, strict=True) if now != then
-            }
+            known = answers.origins(index)
+            origins = known | {now: known.get(then, then) for (then, _), (now, _) in zip(old, new, strict=True)}
             unchecked = not answers.is_checked(index)
             notes = {"replaced_at": moment, "before": old, "origins": origins, "unchecked": unchecked}
             yield Change(index, revision, [caption for caption in new if caption.text], notes)
@@ -48,15 +47,6 @@ def changes_of(answers: Answers, asked: Replacement) -> Iterator[Change]:
 
 def digest_of(changes: list[Change]) -> str:
     return xxhash.xxh3_64_hexdigest(repr([(one.item, one.revision, one.captions) for one in changes]).encode())
-
-
-def replace_all(answers: Answers, asked: Replacement, previewed: str) -> int:
-    """Makes exactly the changes of the preview with that digest, and so makes them once."""
-    changes = list(changes_of(answers, asked))
-    if digest_of(changes) != previewed:
-        raise StaleAnswerError
-    answers.save_all(changes)
-    return len(changes)
 
 
 def last_replaced(answers: Answers) -> tuple[dict[int, Entry], int]:

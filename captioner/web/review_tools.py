@@ -1,13 +1,10 @@
 """The review page's routes for many inputs at once: training, find and replace, and saving."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, Response
 
 from captioner.web import review_replacing, review_saving
-from captioner.web.local_server import as_json_text
 from captioner.web.review_answers import Answers, StaleAnswerError
 from captioner.web.review_replacing import Replacement
 from captioner.web.review_training import Training
@@ -16,31 +13,17 @@ from dataset_scripts.readers.items import ReadOptions
 _PREVIEWED = 50
 
 
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except StaleAnswerError:
-        raise HTTPException(
-            409, "Nothing was changed: another tab has just saved. Look again, and try once more."
-        ) from None
-    except (ValueError, OSError) as error:
-        raise HTTPException(400, as_json_text(str(error))) from None
-
-
 def add_tools(app: FastAPI, answers: Answers, training: Training | None, read_options: ReadOptions) -> None:
     @app.post("/api/training/{action}")
     def train(action: Literal["start", "resume", "stop"]) -> dict[str, Any]:
-        with _refusing():
-            if training is None:
-                raise ValueError("This review cannot train.")
-            training.stop() if action == "stop" else training.start(resume=action == "resume")
+        if training is None:
+            raise ValueError("This review cannot train.")
+        training.stop() if action == "stop" else training.start(resume=action == "resume")
         return {}
 
     @app.post("/api/replace/preview")
     def preview(asked: Replacement) -> dict[str, Any]:
-        with _refusing():
-            changes = list(review_replacing.changes_of(answers, asked))
+        changes = list(review_replacing.changes_of(answers, asked))
         shown = [
             {
                 "id": answers.items[change.item].id,
@@ -53,13 +36,16 @@ def add_tools(app: FastAPI, answers: Answers, training: Training | None, read_op
 
     @app.post("/api/replace")
     def replace(asked: Replacement, previewed: str) -> dict[str, int]:
-        with _refusing():
-            return {"count": review_replacing.replace_all(answers, asked, previewed)}
+        """Makes exactly the changes of the preview with that digest, and so makes them once."""
+        changes = list(review_replacing.changes_of(answers, asked))
+        if review_replacing.digest_of(changes) != previewed:
+            raise StaleAnswerError
+        answers.save_all(changes)
+        return {"count": len(changes)}
 
     @app.post("/api/replace/undo")
     def undo() -> dict[str, int]:
-        with _refusing():
-            return review_replacing.undo(answers)
+        return review_replacing.undo(answers)
 
     @app.get("/captions.csv")
     def table() -> Response:
@@ -68,7 +54,6 @@ def add_tools(app: FastAPI, answers: Answers, training: Training | None, read_op
 
     @app.post("/api/save/{kind}")
     def save(kind: Literal["text", "xmp"], overwrite: bool = False) -> dict[str, int]:
-        with _refusing():
-            if kind == "xmp":
-                return review_saving.as_xmp(answers, overwrite)
-            return review_saving.as_text_files(answers, overwrite, read_options)
+        if kind == "xmp":
+            return review_saving.as_xmp(answers, overwrite)
+        return review_saving.as_text_files(answers, overwrite, read_options)

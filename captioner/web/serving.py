@@ -29,7 +29,6 @@ from captioner.web.options import ServeOptions
 from dataset_scripts.tables.names import has_media_suffix, is_by_product
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.versions import installed_version
-from modeling_captioning.media import MEDIA_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +68,6 @@ class Health(BaseModel):
     waiting: int | None = None
     max_queue: int | None = None
     max_bytes: int | None = None
-    suffixes: list[str] | None = None
     context_columns: list[str] | None = None
 
 
@@ -128,7 +126,7 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
             return Health(status="ok")
         limits: dict[str, Any] = {"waiting": queue.waiting, "max_queue": args.max_queue, "max_bytes": queue.most_bytes}
         facts = list(pipe.predictor.context_columns) or None
-        return Health(status="ok", suffixes=sorted(MEDIA_SUFFIXES), context_columns=facts, **limits)
+        return Health(status="ok", context_columns=facts, **limits)
 
     @app.post("/caption", response_model_exclude_none=True, **takes_file)
     async def caption(request: Request, context: str | None = None, mark: bool = False) -> Caption:
@@ -152,7 +150,7 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
     async def choose(request: Request) -> list[str]:
         """For the page: those of a folder's paths, which come with a NUL between them, that `caption` would take."""
         paths = (await queue.receive(request, queue.most_bytes)).decode(errors="replace").split("\0")
-        return _media_among(paths)
+        return [path for path in paths if has_media_suffix(path) and "/." not in path and not is_by_product(path)]
 
     _add_openai_routes(app, pipe, queue, args, guarded)
     return app
@@ -186,14 +184,12 @@ def _add_openai_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: Serve
             raise HTTPException(404, f"This server's one model is {model['id']}.")
         return model
 
-    async def receive(request: Request) -> bytes:
-        return await queue.receive(request, queue.most_bytes * 4 // 3 + _ROOM_FOR_TEXT)
-
-    async def captions_for(asked: CaptionRequest) -> list[dict[str, Any]]:
+    async def answer(kind: type[CaptionRequest], request: Request) -> tuple[Any, list[dict[str, Any]]]:
+        asked = kind.parse(await queue.receive(request, queue.most_bytes * 4 // 3 + _ROOM_FOR_TEXT))
         if len(picture := asked.picture()) > queue.most_bytes:
             raise HTTPException(413, queue.too_large)
         options = _chat_options(pipe, asked, args.decoding(), usual)
-        return await queue.caption(picture, asked.facts(pipe.predictor.context_columns), options)
+        return asked, await queue.caption(picture, asked.facts(pipe.predictor.context_columns), options)
 
     name, sample = str(model["id"]), {"generated_text": "a red kite", "ended": True, "length": 3}
     a_completion = openai_answers.completion(ChatRequest(messages=[]), name, [sample])
@@ -201,15 +197,15 @@ def _add_openai_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: Serve
     @app.post("/v1/chat/completions", **guarded, **_described(ChatRequest, a_completion))
     async def chat(request: Request) -> Response:
         """OpenAI's chat API, for one picture in a data URL. The answer is its caption, whatever the text asks."""
-        asked = ChatRequest.parse(await receive(request))
-        whole = openai_answers.completion(asked, name, await captions_for(asked))
+        asked, captions = await answer(ChatRequest, request)
+        whole = openai_answers.completion(asked, name, captions)
         return _stream(openai_answers.completion_events(asked, whole)) if asked.stream else JSONResponse(whole)
 
     @app.post("/v1/responses", **guarded, **_described(ResponsesRequest, openai_answers.response(name, sample)))
     async def responses(request: Request) -> Response:
         """The same, through OpenAI's Responses API."""
-        asked = ResponsesRequest.parse(await receive(request))
-        whole = openai_answers.response(name, *await captions_for(asked))
+        asked, (caption,) = await answer(ResponsesRequest, request)
+        whole = openai_answers.response(name, caption)
         return _stream(openai_answers.response_events(whole)) if asked.stream else JSONResponse(whole)
 
     # FastAPI knows only the bodies that it reads itself, which it does before the token and the size are checked.
@@ -267,14 +263,6 @@ def _facts(text: Any) -> dict[str, Any] | None:
     if not isinstance(facts, dict | None):
         raise HTTPException(400, 'The context must be a JSON object, such as {"material": "oak"}.')
     return facts
-
-
-def _media_among(paths: list[str]) -> list[str]:
-    return [
-        path
-        for path in paths
-        if has_media_suffix(path) and "/." not in path and not is_by_product(path.partition("/")[2])
-    ]
 
 
 def _small_frame(file: bytes) -> bytes:

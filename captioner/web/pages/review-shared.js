@@ -19,8 +19,8 @@ export async function api(path, options = { signal: AbortSignal.timeout(PATIENCE
   return result;
 }
 
-export function send(path, body = {}, method = "POST") {
-  return api(path, { method, headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+export function send(path, body = {}, options = {}) {
+  return api(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), ...options });
 }
 
 export function say(text, isAlarm = false) {

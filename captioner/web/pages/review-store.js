@@ -1,5 +1,5 @@
 // What every view knows of an input: its stored captions, their revision, and one draft of what is not saved yet.
-import { PATIENCE, api, element } from "./review-shared.js";
+import { PATIENCE, api, element, send } from "./review-shared.js";
 
 let log = "";
 addEventListener("status", ({ detail }) => (log = detail.log));
@@ -60,16 +60,15 @@ export function answerOf(item, replacesDoubtful = false) {
 
 // After a conflict the item holds what the other tab saved, beside its own draft. So the next save keeps both.
 async function put(item, captions, model) {
-  const body = JSON.stringify({ id: item.id, revision: item.revision, captions, suggested_by: model });
-  const request = { method: "PUT", headers: { "Content-Type": "application/json" }, body, signal: AbortSignal.timeout(PATIENCE) };
+  const answer = { id: item.id, revision: item.revision, captions, suggested_by: model };
   try {
-    Object.assign(item, await api(`items/${item.index}`, request));
+    Object.assign(item, await send(`items/${item.index}`, answer, { method: "PUT", signal: AbortSignal.timeout(PATIENCE) }));
   } catch (error) {
     if (error.status === 409) {
       const current = await api(`items/${item.index}`).catch(() => item);
       if (current.id === item.id) Object.assign(item, current);
     }
-    throw error.status ? error : new Error(`Not saved. ${error.message}`);
+    throw Object.assign(error, { message: `Not saved. ${error.message}` });
   }
 }
 

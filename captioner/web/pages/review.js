@@ -122,7 +122,7 @@ async function loadSuggestions(own) {
     const [next] = (await following(own.index)).items;
     if (next) api(`items/${next.index}/suggestions`, {}).catch(() => {}); // Ready by the time that it is shown.
   } catch (error) {
-    if (item?.index === own.index) byId("suggestions").replaceChildren(element("li", { className: "alarm", textContent: error.message }));
+    if (item?.index === own.index) byId("suggestions").replaceChildren(element("li", { className: "alarm", textContent: `No suggestions. ${error.message}` }));
   }
 }
 

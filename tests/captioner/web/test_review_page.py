@@ -252,7 +252,7 @@ def test_a_replacement_is_made_once_and_only_as_it_was_previewed(page, review, b
 
     page.preview("box", "big box")
     review.answers.save_all([Change(review.index["d.png"], 0, [Caption("a big box", False)])])
-    page.click("#replace-all", until="Nothing was changed")
+    page.click("#replace-all", until="Another tab has saved")
     page.wait_for(lambda: "2 pictures" in page.text("#matches"))
     assert page.saved("b.png") + page.saved("d.png") == [("a red box", False), ("a big box", False)]
 
