@@ -26,7 +26,8 @@ from captioner.web.caption_queue import CaptionQueue
 from captioner.web.local_server import address_of, is_loopback, listen, new_app, run_until_stopped
 from captioner.web.openai_requests import CaptionRequest, ChatRequest, ResponsesRequest, error_body
 from captioner.web.options import ServeOptions
-from dataset_scripts.tables.names import has_media_suffix, is_by_product
+from dataset_scripts.readers.media_search import by_products
+from dataset_scripts.tables.names import has_media_suffix
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from model_cards.versions import installed_version
 
@@ -147,10 +148,11 @@ def serving_app(pipe: Any, args: ServeOptions, digest: str = "0" * 12) -> FastAP
         return Jpeg(await queue.preview(_small_frame, file))
 
     @app.post("/choose", include_in_schema=False, **guarded)
-    async def choose(request: Request) -> list[str]:
+    async def choose(request: Request) -> set[str]:
         """For the page: those of a folder's paths, which come with a NUL between them, that `caption` would take."""
         paths = (await queue.receive(request, queue.most_bytes)).decode(errors="replace").split("\0")
-        return [path for path in paths if has_media_suffix(path) and "/." not in path and not is_by_product(path)]
+        media = [path for path in paths if has_media_suffix(path) and "/." not in path]
+        return set(media) - by_products("", media, tells=False)
 
     _add_openai_routes(app, pipe, queue, args, guarded)
     return app

@@ -93,8 +93,9 @@ def test_a_folder_is_captioned_kept_over_reload_and_leaving_and_saved(serve, pip
 def test_a_folder_that_is_dropped_again_has_a_row_for_each_file_that_caption_takes(
     serve, shapes, tiny_model_folder, browser, gate, tmp_path, wait_for
 ):
-    taken = ["1.png", "@anna.png", "@home/2.png", "day/1.png", "day/3.PNG", "day/4.png"]
-    for name in [*taken, "@eaDir/1.png/thumb.png", "#recycle/5.png", "1-masklabel.png", ".hidden/6.png", "notes.txt"]:
+    taken = ["1.png", "@anna.png", "@home/2.png", "day/1.png", "day/3.PNG", "day/4.jpg"]
+    others = ["@eaDir/1.png/thumb.png", "#recycle/5.png", "1-masklabel.png", ".hidden/6.png", "day/4.MOV", "notes.txt"]
+    for name in taken + others:
         (file := tmp_path / "trip" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(shapes["test"][0]["file"], file)
     browser.get(serve().url)
