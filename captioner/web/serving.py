@@ -4,14 +4,14 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exception_handlers import http_exception_handler
-from fastapi.responses import JSONResponse
+from fastapi.responses import EventSourceResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -201,14 +201,15 @@ def _add_openai_routes(app: FastAPI, pipe: Any, queue: CaptionQueue, args: Serve
         """OpenAI's chat API, for one picture in a data URL. The answer is its caption, whatever the text asks."""
         asked, captions = await answer(ChatRequest, request)
         whole = openai_answers.completion(asked, name, captions)
-        return _stream(openai_answers.completion_events(asked, whole)) if asked.stream else JSONResponse(whole)
+        events = openai_answers.completion_events(asked, whole)
+        return EventSourceResponse(events) if asked.stream else JSONResponse(whole)
 
     @app.post("/v1/responses", **guarded, **_described(ResponsesRequest, openai_answers.response(name, sample)))
     async def responses(request: Request) -> Response:
         """The same, through OpenAI's Responses API."""
         asked, (caption,) = await answer(ResponsesRequest, request)
         whole = openai_answers.response(name, caption)
-        return _stream(openai_answers.response_events(whole)) if asked.stream else JSONResponse(whole)
+        return EventSourceResponse(openai_answers.response_events(whole)) if asked.stream else JSONResponse(whole)
 
     # FastAPI knows only the bodies that it reads itself, which it does before the token and the size are checked.
     kinds: Any = [(ChatRequest, "validation"), (ResponsesRequest, "validation")]
@@ -222,10 +223,6 @@ def _described(kind: type[CaptionRequest], example: dict[str, Any]) -> dict[str,
         "openapi_extra": {"requestBody": {"required": True, "content": body}},
         "responses": {200: {"content": answer}, **{status: _REFUSALS[status] for status in (400, 401, 413, 503)}},
     }
-
-
-def _stream(events: Iterator[str]) -> Response:
-    return Response("".join(events), media_type="text/event-stream")
 
 
 def _chat_options(pipe: Any, asked: CaptionRequest, given: dict[str, Any], usual: dict[str, Any]) -> dict:

@@ -102,11 +102,11 @@ function send(path, file) {
   return ask(path, { method: "POST", headers: { "Content-Type": "application/octet-stream" }, body: file });
 }
 
+// Only a JPEG is sure to be opaque. The server draws the others on the backing that the model sees.
 async function thumbnailOf(file) {
-  const picture = await createImageBitmap(file).catch(async () => createImageBitmap(await (await send("preview", file)).blob()));
+  const picture = await createImageBitmap(file.type === "image/jpeg" ? file : await (await send("preview", file)).blob());
   const scale = Math.min(1, THUMBNAIL_SIDE / Math.max(picture.width, picture.height));
   const canvas = element("canvas", { width: Math.ceil(scale * picture.width), height: Math.ceil(scale * picture.height) });
-  Object.assign(canvas.getContext("2d"), { fillStyle: "white" }).fillRect(0, 0, canvas.width, canvas.height);
   canvas.getContext("2d").drawImage(picture, 0, 0, canvas.width, canvas.height);
   picture.close();
   return canvas.toDataURL("image/jpeg", 0.7);

@@ -1,5 +1,7 @@
 """The page of `captioner serve`, in a browser."""
 
+import base64
+import io
 import shutil
 import socket
 import subprocess
@@ -113,6 +115,17 @@ def test_a_folder_that_is_dropped_again_has_a_row_for_each_file_that_caption_tak
     assert names == sorted(Path(one["file"]).relative_to(tmp_path).as_posix() for one in by_command)
     assert browser.find_element("id", "count").text == "6 of 6 captioned"
     assert "Passed over" in browser.find_element("id", "passed-over").text
+
+
+def test_the_thumbnail_of_a_white_logo_is_not_blank(serve, browser, tmp_path, wait_for):
+    logo = Image.new("RGBA", (64, 64), (255, 255, 255, 0))
+    logo.paste("white", (16, 16, 48, 48))
+    logo.save(tmp_path / "logo.png")
+    browser.get(serve().url)
+    browser.find_element("id", "files").send_keys(str(tmp_path / "logo.png"))
+    (shown,) = wait_for(lambda: browser.find_elements("css selector", "#results img"))
+    thumbnail = Image.open(io.BytesIO(base64.b64decode(shown.get_attribute("src").partition(",")[2]))).convert("L")
+    assert thumbnail.getpixel((32, 32)) > thumbnail.getpixel((2, 2)) + 100
 
 
 def test_two_files_of_one_name_keep_a_row_each(serve, shapes, browser, tmp_path, wait_for):
