@@ -9,7 +9,7 @@ from dataset_scripts.tables.table import Table
 _START = re.compile(r"(clip|segment|time)?(start|begin)(time|timestamp|frame|s|sec|seconds|ms)?")
 _END = re.compile(r"(clip|segment|time)?(end|stop|duration)(time|timestamp|frame|s|sec|seconds|ms)?")
 _SPANS = re.compile(r"(time)?(stamp|segment|span)s?")
-_TIMES = re.compile(r"[\[\]()\d\s:.,'\"]+")  # A date has other marks.
+_TIMES = re.compile(r"([\[\]()\d\s:.,'\"]|[eE][+-]?\d)+")  # A date has other marks.
 _SEVERAL_SPANS = re.compile(r"[\])],?\s*[\[(]")
 
 

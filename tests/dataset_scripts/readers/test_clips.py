@@ -18,6 +18,7 @@ from dataset_scripts import load_captions
             "video,Start Time,stop_time,text\nv.mp4,0:00:01,0:00:03,she chops\nv.mp4,0:00:03,0:00:09,she fries\n",
             "'Start Time' and 'stop_time'",
         ),
+        ("a.csv", "video,caption,begin,end\nv,she chops,5E-01,3e0\nv,she fries,3e0,9e0\n", "'begin' and 'end'"),
         ("a.csv", """video,timestamp,caption\nv,"[[0, 3], [3, 9]]","['she chops', 'she fries']"\n""", "'timestamp'"),
         ("a.json", {"v": {"timestamps": [[0, 3], [3, 9]], "sentences": ["she chops", "she fries"]}}, "'timestamps'"),
         (
