@@ -4,12 +4,11 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from caption_cli.flags import add_data_flags, keywords
 from caption_common.options import take
-from captioner.predictions.files import check_output_file
+from captioner.predictions.files import check_output_file, write_lines
 from dataset_scripts.readers.items import ReadOptions
 
 logger = logging.getLogger(__name__)
@@ -71,7 +70,7 @@ def _write_sentences(args: argparse.Namespace) -> tuple[dict, str]:
     from dataset_scripts.supertags.export import sentence_lines
 
     lines = sentence_lines(row["caption"] for row in _captions(args))
-    _write(args.write_sentences, lines)
+    write_lines(args.write_sentences, lines, args.overwrite)
     return {"sentences": len(lines)}, f"Wrote {len(lines):,} distinct sentences"
 
 
@@ -82,7 +81,7 @@ def _tag(args: argparse.Namespace) -> tuple[dict, str]:
     rows = _captions(args)
     tags, record = tag_captions([row["caption"] for row in rows], args.tag_file)
     if args.output:
-        _write(args.output, tag_file_lines(rows, tags, record))
+        write_lines(args.output, tag_file_lines(rows, tags, record), args.overwrite)
     elif not args.json:
         sys.stdout.writelines(f"{line}\n" for line in tag_file_lines(rows, tags, record))
     return record, (
@@ -104,8 +103,3 @@ def _captions(args: argparse.Namespace) -> list[dict[str, str]]:
     if not rows:
         raise ValueError(f"{args.data} has no captions to tag. Name a data set with captions, or its --caption-column.")
     return rows
-
-
-def _write(path: Path, lines: Iterable[str]) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in lines)

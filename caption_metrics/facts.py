@@ -9,6 +9,8 @@ import numpy as np
 from caption_metrics.tokenizers import plain_words
 
 Words = tuple[str, ...]
+Cells = Mapping[str, str]  # One row's, by column.
+Captions = Sequence[Sequence[str]]  # Each row's.
 Columns = Mapping[str, Sequence[str]]  # Each column's cells, one for each row. A cell may be blank.
 
 _ROWS_TRIED = 1000
@@ -65,9 +67,7 @@ class Facts:
         [{'value': 'Blue', 'written': 'Red', 'count': 1}]
     """
 
-    def __init__(
-        self, columns: Columns, references: Sequence[Sequence[str]] | None = None, other_rows: Columns | None = None
-    ) -> None:
+    def __init__(self, columns: Columns, references: Captions | None = None, other_rows: Columns | None = None) -> None:
         sizes = set(map(len, columns.values())) | (set() if references is None else {len(references)})
         if len(sizes) > 1:
             raise ValueError(f"the columns and references have from {min(sizes)} to {max(sizes)} rows: give as many")
@@ -143,9 +143,18 @@ class Facts:
         ]
 
 
-def fact_columns(cells: Sequence[Mapping[str, str]], references: Sequence[Sequence[str]]) -> list[str]:
-    """The columns whose value a row's captions usually name. Takes each row's cells by column, less the blank ones."""
-    rows = [(own, texts) for own, texts in zip(cells, references, strict=True) if own and texts]
+def fact_columns(cells: Sequence[Cells], references: Captions, by_model: Captions | None = None) -> list[str]:
+    """The columns whose value a row's captions usually name. Takes each row's cells, less the blank ones.
+
+    A model may be wrong more often than not, so for the captions `by_model` it is enough that they name some value.
+    """
+    found = _named_columns(cells, references, is_by_model=False)
+    found += _named_columns(cells, by_model, is_by_model=True) if by_model else []
+    return list(dict.fromkeys(found))
+
+
+def _named_columns(cells: Sequence[Cells], all_captions: Captions, is_by_model: bool) -> list[str]:
+    rows = [(own, texts) for own, texts in zip(cells, all_captions, strict=True) if own and texts]
     # At random, since a fixed stride could meet only one variant of each product.
     places = np.sort(np.random.default_rng(0).permutation(len(rows))[:_ROWS_TRIED])
     by_column: dict[str, list[tuple[str, list[Words]]]] = {}
@@ -153,16 +162,18 @@ def fact_columns(cells: Sequence[Mapping[str, str]], references: Sequence[Sequen
         captions = list(map(plain_words, texts))
         for name, cell in own.items():
             by_column.setdefault(name, []).append((cell, captions))
-    return [name for name, filled in by_column.items() if _is_usually_named(filled)]
+    return [name for name, filled in by_column.items() if _is_usually_named(filled, is_by_model)]
 
 
-def _is_usually_named(rows: list[tuple[str, list[Words]]]) -> bool:
+def _is_usually_named(rows: list[tuple[str, list[Words]]], is_by_model: bool) -> bool:
     values = Values(cell for cell, _ in rows)
     owners = Counter(values.words[cell] for cell, _ in rows)
-    own = by_chance = 0.0
+    own = some = by_chance = 0.0
     for cell, captions in rows:
         # A column that repeats the caption is no fact about it.
         named = {value for words in captions for value in values.named_in(words) if value != words}
         own += (values.words[cell] in named) / len(rows)
+        some += bool(named) / len(rows)
         by_chance += sum(owners[value] for value in named) / len(rows) ** 2
-    return len(values.spellings) > 1 and own > 0.5 and own - by_chance > _LEAST_BEYOND_CHANCE * (1 - by_chance)
+    is_usual = (some if is_by_model else own) > 0.5
+    return len(values.spellings) > 1 and is_usual and own - by_chance > _LEAST_BEYOND_CHANCE * (1 - by_chance)

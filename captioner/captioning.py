@@ -144,6 +144,7 @@ def _fill_table(source: Path, output: UserFile, args: CaptionOptions, found: Fou
     from captioner.predictions.filling import TableToFill, require_fillable
     from dataset_scripts.readers.items import ReadOptions
     from dataset_scripts.tables.names import plain
+    from model_cards.record import checked_columns, record_of
 
     require_fillable(source, output.path, may_exist=args.resume or args.overwrite)
     options, pipe = args.decoding(), _loaded(args)
@@ -163,6 +164,7 @@ def _fill_table(source: Path, output: UserFile, args: CaptionOptions, found: Fou
     finally:  # Also after Ctrl-C.
         if has_begun or (not table.inputs and _is_writer(args)):
             table.save()
+    table.report_contradictions(checked_columns(record_of(pipe.predictor.files)))
 
 
 def _loaded(args: CaptionOptions) -> Any:

@@ -92,7 +92,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
         return None
     ids = rows["id"][:]
     if args.write_predictions:
-        write_predictions(args.write_predictions, ids, captions)
+        write_predictions(args.write_predictions, ids, captions, args.overwrite)
         logger.info("Wrote %d predictions to %s.", len(ids), args.write_predictions)
     if args.needs_references and not scorable:
         return None

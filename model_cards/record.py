@@ -38,6 +38,11 @@ def attach_record(model: ExtraFiles, record: dict[str, Any]) -> None:
     model.attach_description({RECORD_NAME: content.encode(), **card})
 
 
+def checked_columns(record: dict[str, Any]) -> list[str]:
+    """Those whose values the model's training captions usually named."""
+    return [name for stage in record["stages"][-1:] for name in stage["validation"].get("columns", ())]
+
+
 def held_out_ids(run: dict[str, Any]) -> set[str]:
     """A record of version 1 names the inputs that its run held out, since its model has no list of seen inputs."""
     return set(run["held_out"]) if isinstance(run.get("held_out"), list) else set()

@@ -20,7 +20,7 @@ def check_predictions_path(path: str | os.PathLike[str]) -> None:
 
 
 def write_predictions(
-    path: str | os.PathLike[str], ids: Sequence[str], captions: Sequence[str], overwrite: bool = True
+    path: str | os.PathLike[str], ids: Sequence[str], captions: Sequence[str], overwrite: bool = False
 ) -> None:
     """Writes `{"image_id", "caption"}` records: to .json a list, as the COCO server takes it; to .jsonl, lines."""
     check_predictions_path(path)
@@ -33,14 +33,15 @@ def write_predictions(
         write_json_lines(Path(path), records, overwrite)
     else:
         # Escaped to ASCII, because pycocotools opens the file in the locale's encoding.
-        _write(Path(path), json.dumps(records) + "\n", overwrite)
+        write_lines(Path(path), [json.dumps(records)], overwrite)
 
 
-def write_json_lines(path: Path, records: Iterable[dict[str, Any]], overwrite: bool = True) -> None:
-    _write(path, "".join(json_line(record) + "\n" for record in records), overwrite)
+def write_json_lines(path: Path, records: Iterable[dict[str, Any]], overwrite: bool = False) -> None:
+    write_lines(path, map(json_line, records), overwrite)
 
 
-def _write(path: Path, text: str, overwrite: bool) -> None:
+def write_lines(path: Path, lines: Iterable[str], overwrite: bool) -> None:
+    text = "".join(f"{line}\n" for line in lines)
     if path.exists() and not path.is_file():  # A pipe.
         path.write_bytes(text.encode())
         return

@@ -4,14 +4,17 @@ import logging
 import tempfile
 import time
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from caption_metrics.facts import Facts, fact_columns
 from captioner.predictions.user_files import UserFile, is_free
+from dataset_scripts.attributes import by_column, cells_of
 from dataset_scripts.readers.annotations import _refuse_links_with_one_file
 from dataset_scripts.readers.cells import captions_in
 from dataset_scripts.readers.columns import Columns, choose_columns
@@ -61,7 +64,7 @@ class TableToFill:
         self._column = self._columns.captions[0]
         if self._source != source:
             table = self._read(self._source)
-        self._items = _items_in(table, self._columns)
+        self._table, self._items = table, _items_in(table, self._columns)
         if self._source != source:
             self._require_all_of(given, table)
         self._editor = self._editor_for(table)
@@ -82,7 +85,8 @@ class TableToFill:
             name = names.setdefault((item.file, *(item.context or {}).values()), f"{table.where(row)}, {item.id}")
             self.inputs[name] = {"file": find(item.file), "context": item.context}
             self._rows.setdefault(name, []).append(row)
-        self._texts: dict[int, str] = {}
+        self._captions: dict[int, str] = {}
+        self._texts: dict[int, str] = {}  # The captions, as cells.
         self._unsaved: list[tuple[str, Mark]] = []
         self._next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
         advice = "" if self._empty or options.caption_column else " --caption-column names another."
@@ -172,7 +176,7 @@ class TableToFill:
         self._editor.require_writable(cell := self._as_cell(caption))
         mark = Mark.of(model, dict.fromkeys([caption, cell, *captions_in(caption)]))
         for row in self._rows[name]:
-            self._texts[row] = cell
+            self._captions[row], self._texts[row] = caption, cell
             self._unsaved.append((self._items[row].file, mark))
         if time.monotonic() > self._next_save:
             self.save()
@@ -185,6 +189,26 @@ class TableToFill:
         self._output.replace(self._editor.content_with(self._texts))
         self._unsaved, now = [], time.monotonic()
         self._next_save = now + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (now - began))
+
+    def report_contradictions(self, learnt_columns: Sequence[str]) -> None:
+        """Counts the new captions that name another value of a column than their row has."""
+        table, rows = self._table, list(self._captions)
+        others = [name for name in table.columns if name not in (self._columns.file, self._column)]
+        cells = [cells_of(row, others) for row in table.rows]
+        given = [self._items[row].captions if row in self._items else [] for row in range(len(cells))]
+        written = [[self._captions[row]] if row in self._captions else [] for row in range(len(cells))]
+        names = fact_columns(cells, given, written)
+        names += [name for name in others if name not in names and plain(name) in map(plain, learnt_columns)]
+        found = zip(rows, Facts(by_column(cells, names)).wrong(list(self._captions.values()), rows), strict=True)
+        if wrong := {row: findings for row, findings in found if findings}:
+            counts = Counter(name for findings in wrong.values() for name in findings)
+            name, finding = next(iter(wrong[min(wrong)].items()))
+            logger.warning(
+                "%s of the %s new captions contradict their own row (%s). The first is %s: it says %r, and its %s is "
+                '%r. To correct them, give the filled table to `captioner review`, and choose "Against their row".',
+                *(f"{len(wrong):,}", f"{len(rows):,}", ", ".join(f"{one}: {counts[one]:,}" for one in counts)),
+                *(f"{table.unit} {table.places[min(wrong)]}", finding.others[0], name, finding.value),
+            )
 
 
 def _filled_cells(row: dict[str, Any]) -> dict[str, Any]:

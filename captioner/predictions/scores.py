@@ -120,7 +120,7 @@ def scored(
     if args.per_item:
         columns = {"id": ids, "caption": predictions, **result.pop("per_item")}
         rows = zip(*columns.values(), strict=True)
-        write_json_lines(args.per_item, (dict(zip(columns, row, strict=True)) for row in rows))
+        write_json_lines(args.per_item, (dict(zip(columns, row, strict=True)) for row in rows), args.overwrite)
     result["diagnostics"] = diagnose(predictions, training_captions, tokenizer)
     if args.needs_references:
         result["diagnostics"]["exact_match"] = exact_share(predictions, references)

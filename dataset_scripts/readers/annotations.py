@@ -104,7 +104,8 @@ def read_source(source: Any, options: ReadOptions, *, for_training: bool, may_be
 def _keep_named_attributes(annotations: Annotations) -> None:
     """Over all sources at once, since one may hold the columns and another the captions."""
     items = [item for own in annotations.splits.values() for item in own if item.attributes]
-    names = fact_columns([item.attributes or {} for item in items], [item.captions for item in items])
+    cells = [item.attributes or {} for item in items]
+    names = fact_columns(cells, [item.captions for item in items], [item.model_captions for item in items])
     for item in items:
         item.attributes = {name: checked_text(cell) for name in names if (cell := (item.attributes or {}).get(name))}
     if names:

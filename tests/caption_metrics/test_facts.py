@@ -118,6 +118,12 @@ def test_only_columns_that_captions_usually_name_are_facts():
     assert fact_columns(cells * 2, references + [[]] * 40) == ["colour", "code"]  # Rows with no caption have no say.
 
 
+def test_a_models_captions_show_a_column_although_most_are_wrong():
+    cells = [{"brand": f"B{row % 10}", "size": str(row)} for row in range(50)]
+    written = [[f"B{row % 10 if row < 20 else (row + 1) % 10} boot"] for row in range(50)]
+    assert (fact_columns(cells, written), fact_columns(cells, [[]] * 50, written)) == ([], ["brand"])
+
+
 def test_the_reward_is_the_share_of_facts_and_a_list_of_colours_earns_a_part():
     references = [["Acme red boot"], ["Bolt blue and red boot"], ["a green boot"]]
     facts = Facts({"colour": ["red", "blue", "green"], "brand": ["Acme", "Bolt", ""]}, references)

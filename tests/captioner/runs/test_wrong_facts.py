@@ -110,6 +110,27 @@ def test_the_verdict_evaluate_and_the_report_show_the_same_mistakes(trained_once
     assert f'<td class="number">{right}</td>' in api.report(model).read_text()
 
 
+@pytest.mark.parametrize("has_titles", [False, True])
+def test_filling_counts_the_captions_that_contradict_their_row(has_titles, trained_once, shop, captioner, tmp_path):
+    """With no titles in the table, the model remembers the columns. With some, any model is checked."""
+    model, rows = trained_once(shop, **QUICK), list(csv.DictReader((shop / "products.csv").open()))
+    if has_titles:
+        (model / "training_record.json").unlink()
+    table = [row | {"caption": row["caption"] * (has_titles and place >= 20)} for place, row in enumerate(rows)]
+    files = ["--data", write_table(tmp_path / "new.csv", table), "--media", shop, "--output", tmp_path / "filled.csv"]
+    result = captioner("caption", "--model", model, *files)
+    filled = list(csv.DictReader((tmp_path / "filled.csv").open()))[: 20 if has_titles else 32]
+
+    def contradicts(row, column):
+        words, values = set(row["caption"].lower().split()), {one[column].lower() for one in rows}
+        return bool(words & values) and row[column].lower() not in words
+
+    makers = sum(contradicts(row, MAKER) for row in filled)
+    wrong = sum(contradicts(row, MAKER) or contradicts(row, "colour") for row in filled)
+    assert result.status == 0 and makers and f"{MAKER}: {makers}" in result.err
+    assert f"{wrong} of the {len(filled)} new captions contradict their own row" in result.err
+
+
 def copied_by_hand(model, train, validation):
     adapter = adapter_for(model)
     known, new = (adapter.embed(rows["file"][:]).numpy() for rows in (train, validation))
