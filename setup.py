@@ -15,7 +15,7 @@ PACKAGES = [
 
 setup(
     name="captioner",
-    version="0.2.0",
+    version="0.3.0",
     description="Train image and video captioners from few captions, and score them without Java.",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -41,8 +41,8 @@ these files.
 - The vocabulary and `ngram_frequencies.safetensors`: the captions' words, and their phrases of up to four tokens.
 - `seen_inputs.safetensors`: fingerprints, by which someone who has a picture can tell that it was used.
 - `calibration.safetensors` and `text_bridge.safetensors`: statistics of the pictures' features.
-- This card, `training_record.json` and `config.json`: scores, example captions, the prompt, and the names of labels, of
-  columns of facts, and of any starting model, teacher or tag file.
+- This card, `training_record.json` and `config.json`: scores, example captions, the prompt, the words and facts that
+  the model most often gets wrong, and the names of labels, of columns, and of any starting model, teacher or tag file.
 - `out_of_fold.json`, which is never pushed: a model's caption of each training picture, with its fingerprint.
 - `logs/`, which is never pushed: TensorBoard's curves, with this folder's path and the machine's name."""
 

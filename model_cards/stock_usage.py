@@ -70,9 +70,9 @@ def stock_usage(model: dict[str, Any]) -> str:
     )
     return f"""```python
 {imports}import transformers
-from PIL import Image
+from transformers.image_utils import load_image
 
-name, picture = "{MODEL_PLACEHOLDER}", Image.open("photo.jpg").convert("RGB")
+name, picture = "{MODEL_PLACEHOLDER}", load_image("photo.jpg")
 model = transformers.AutoModelForImageTextToText.from_pretrained(name{loading})
 settings = transformers.GenerationConfig.from_pretrained(name)
 {inputs}

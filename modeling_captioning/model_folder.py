@@ -209,7 +209,9 @@ class FolderModel(PreTrainedModel, ExtraFiles):
             set_decoding(self, {})
         except ValueError as error:
             logger.warning("The model is saved with greedy decoding, since its own cannot run: %s", error)
-            self.generation_config = GenerationConfig()
+            steps = self.generation_config.max_new_tokens  # Without it, long captions would be cut.
+            is_usable = isinstance(steps, int) and steps > 0
+            self.generation_config = GenerationConfig(max_new_tokens=steps if is_usable else None)
             set_decoding(self, {})
 
     def _name_code_in_config(self) -> None:

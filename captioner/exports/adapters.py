@@ -18,9 +18,9 @@ USAGE = """These adapters are Activated LoRA, which must be loaded by `PeftModel
 ```python
 import peft
 import transformers
-from PIL import Image
+from transformers.image_utils import load_image
 
-folder, picture = ".", Image.open("photo.jpg").convert("RGB")
+folder, picture = ".", load_image("photo.jpg")
 config = peft.PeftConfig.from_pretrained(folder)
 base = config.base_model_name_or_path.rpartition(" (")[0]
 model = transformers.AutoModelForImageTextToText.from_pretrained(base, revision=config.revision, dtype="float32")

@@ -15,7 +15,7 @@ from typing import Any
 from caption_metrics.facts import Facts, fact_columns
 from captioner.predictions.user_files import UserFile, is_free
 from dataset_scripts.attributes import by_column, cells_of
-from dataset_scripts.readers.annotations import _refuse_links_with_one_file
+from dataset_scripts.readers.annotations import refuse_links_with_one_file
 from dataset_scripts.readers.cells import captions_in
 from dataset_scripts.readers.columns import Columns, choose_columns
 from dataset_scripts.readers.guessing import matching, only_one
@@ -76,7 +76,7 @@ class TableToFill:
         search = MediaSearch(source.absolute().parent, Path(options.media).absolute() if options.media else None, None)
         find = cache(lambda file: search.find(file, None))
         links = [item.file for item in self._items.values() if is_link(item.file)]
-        _refuse_links_with_one_file([Item(link, find(link), []) for link in links])
+        refuse_links_with_one_file([Item(link, find(link), []) for link in links])
         self.inputs: dict[str, dict[str, Any]] = {}
         self._rows: dict[str, list[int]] = {}
         names: dict[tuple[str, ...], str] = {}  # Rows with the same picture and facts share a caption.

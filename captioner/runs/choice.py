@@ -95,6 +95,9 @@ def _new_model(values: Layer, data: DatasetDict, start: str | None = None) -> La
         "decoding": model_class.default_decoding,
     }
     layers = [_stage_defaults("scratch"), _start_file("scratch"), {"model": name, **untouched}, recipe]
+    if name == "mlaic" and not values.keys() & {"syntax", "tag_file"} and _is_foreign(data):
+        logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
+        layers.append({"syntax": False})
     return merged(*layers, _start_file(start) if start else {}, _motion(values, data) if start == "new" else {})
 
 

@@ -43,7 +43,7 @@ def teacher_captions(
         how, options.batch_size = [*how, options.seed], 1
     stamp = weights_digest(pipe.model) + xxhash.xxh3_64_hexdigest(json.dumps(how, sort_keys=True, default=str).encode())
     keys = {file: f"{stamp} {digest}" for file, digest in zip(files, input_digests(files), strict=True)}
-    with Memory("teacher-captions") as memory:
+    with Memory("teacher-captions-2") as memory:
         found = {file: memory.recall(key, stamp) for file, key in keys.items()}
     pending = {file: file for file, captions in found.items() if captions is None}
     seeds = (xxhash.xxh32_intdigest(keys[file].encode()) for file in pending)
@@ -56,7 +56,7 @@ def teacher_captions(
     for file, _, candidates in captioned(pipe, pending, options.batch_size, pass_over, decoding):
         torch.manual_seed(next(seeds, 0))
         found[file] = captions = json.dumps([text for one in candidates if (text := one["generated_text"].strip())])
-        with Memory("teacher-captions") as memory:
+        with Memory("teacher-captions-2") as memory:
             memory.remember(keys[file], stamp, captions)
     written = [json.loads(found[file] or "[]") for file in files]
     return most_agreeing(written, SAMPLES_KEPT) if decoding is _SAMPLING else written

@@ -4,6 +4,7 @@ import asyncio
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -11,18 +12,20 @@ from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from caption_metrics import Facts
 from captioner.web.local_server import as_json_text, new_app, read_body
 from captioner.web.review_advisor import Advisor
 from captioner.web.review_answers import Answers, Caption, Change, StaleAnswerError
 from captioner.web.review_replacing import last_replaced
 from captioner.web.review_tools import add_tools
 from captioner.web.review_training import Training
+from dataset_scripts.attributes import by_column
 from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.tables.table import checked_caption
 from dataset_scripts.thumbnails import as_jpeg, small_frames
 from modeling_captioning.media import MediaError
 
-Filter = Literal["to_do", "doubtful", "answered", "skipped", "all"]
+Filter = Literal["to_do", "doubtful", "contradicting", "answered", "skipped", "all"]
 _LISTED, _IN_GRID, _MOST_BYTES = 30, 24, 2**20
 _PICTURE_SIDE, _CLIP_SIDE, _FRAMES, _FRAME_MILLISECONDS = 1280, 480, 16, 250
 
@@ -43,6 +46,17 @@ class Lists:
         self._bare = {index for index, item in enumerate(items) if not (item.captions or item.model_captions)}
         self._by_people = {index for index, item in enumerate(items) if item.captions}
         self._texts = ["\n".join([item.id, *item.captions, *item.model_captions]).casefold() for item in items]
+        cells = [item.attributes or {} for item in items]
+        self._facts = Facts(by_column(cells, dict.fromkeys(name for own in cells for name in own)))
+        self.contradictions = cache(self._contradictions)
+        self._contradicting = {index for index in range(len(items)) if self._contradicts(index)}
+
+    def _contradictions(self, index: int, caption: str) -> list[str]:
+        """The cells of the input's row in place of which the caption names another value."""
+        return [f"{name}: {finding.value}" for name, finding in self._facts.wrong([caption], [index])[0].items()]
+
+    def _contradicts(self, index: int) -> bool:
+        return bool(self._facts) and any(self.contradictions(index, text) for text, _ in self.answers.captions(index))
 
     def of(self, kind: Filter) -> Sequence[int]:
         entries = self.answers.entries
@@ -51,6 +65,8 @@ class Lists:
             return [index for index in self.advisor.order if index in waiting]
         if kind == "doubtful":
             return [index for index in list(self.advisor.doubtful) if not self.answers.is_checked(index)]
+        if kind == "contradicting":
+            return sorted((self._contradicting - entries.keys()).union(filter(self._contradicts, entries)))
         if kind == "all":
             return range(len(self._texts))
         settled = sorted(index for index, entry in entries.items() if not entry.get("emptied"))
@@ -78,7 +94,7 @@ class Lists:
         )
         answered = (entry for entry in entries.values() if entry["captions"] or entry["model_captions"])
         offered = [entry for entry in answered if entry.get("suggested_by", "") == self.advisor.model]
-        counts = {kind: len(self.of(kind)) for kind in ("doubtful", "answered", "skipped", "all")}
+        counts = {kind: len(self.of(kind)) for kind in ("doubtful", "contradicting", "answered", "skipped", "all")}
         return counts | {
             "to_do": len(self.to_do()),
             "typed": authors["captions"],
@@ -135,7 +151,12 @@ def review_app(
         own, poor = answers.items[known(index)], advisor.doubtful.get(index, ())
         revision = answers.revision(index)  # Read first: a save in between must make it stale.
         captions = [
-            {"text": text, "by_model": by_model, "doubtful": text in poor or answers.origins(index).get(text) in poor}
+            {
+                "text": text,
+                "by_model": by_model,
+                "doubtful": text in poor or answers.origins(index).get(text) in poor,
+                "contradicting": "; ".join(lists.contradictions(index, text)),
+            }
             for text, by_model in answers.captions(index)
         ]
         return {"index": index, "id": own.id, "split": own.split, "revision": revision, "captions": captions}

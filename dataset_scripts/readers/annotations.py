@@ -212,7 +212,7 @@ def _assembled(
     if options.features:
         _locate_features(items, options)
     elif for_training:
-        _refuse_links_with_one_file(items)
+        refuse_links_with_one_file(items)
     listed = dict.fromkeys(name for part in parts for name in part.object_names)
     used = {name for item in items for name in item.objects or ()}
     return Annotations(
@@ -307,7 +307,7 @@ def _address(name: str) -> str | None:
     return name.partition("://")[2] if is_link(name) and not name.startswith("file") else None
 
 
-def _refuse_links_with_one_file(items: list[Item]) -> None:
+def refuse_links_with_one_file(items: list[Item]) -> None:
     """A link is matched by its last parts, which many links share."""
     owners: dict[str, str] = {}
     for item in items:

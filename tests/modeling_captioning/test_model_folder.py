@@ -120,8 +120,9 @@ def test_a_released_checkpoint_resumes(shapes, tmp_path):
 )
 def test_no_decoding_setting_costs_the_weights(make_model, tmp_path, changes):
     model = make_model("lstm", ["a dog"])
+    steps = model.generation_config.max_new_tokens
     vars(model.generation_config).update(changes)
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
-    assert loaded.word_head.weight.equal(model.word_head.weight)
+    assert loaded.word_head.weight.equal(model.word_head.weight) and loaded.generation_config.max_new_tokens == steps
     assert loaded.generate(features=torch.zeros(1, model.config.feature_size)).shape[0] == 1

@@ -37,23 +37,28 @@ function editedCaptions({ captions, draft }) {
   return [...stored, ...draft.edits.filter(isLeftOver).map(([text, value]) => ({ text, value }))];
 }
 
-export function captionRows(item, replacesDoubtful = false) {
-  return editedCaptions(item).map(({ text, value, by_model, doubtful }) => {
+// In the list of a flag, a new caption replaces those that have that flag.
+const isReplacedIn = (list, caption) => ["doubtful", "contradicting"].includes(list) && Boolean(caption[list]);
+
+export function captionRows(item, list) {
+  return editedCaptions(item).map((caption) => {
+    const { text, value, by_model, doubtful, contradicting } = caption;
     const field = element("textarea", { value, rows: 1, dir: "auto", ariaLabel: "A caption" });
     field.dataset.original = text;
     field.oninput = () => keepDraft(item, { edits: [...new Map(item.draft.edits).set(text, field.value)].filter(([old, now]) => old !== now) });
-    const doubt = `May not fit the picture.${replacesDoubtful ? " A new caption replaces it." : ""}`;
+    const doubt = [doubtful && "May not fit the picture.", contradicting && `Its row says ${contradicting}.`,
+                   isReplacedIn(list, caption) && "A new caption replaces it."].filter(Boolean).join(" ");
     const notes = [value !== text && element("span", { textContent: "Your change is not saved. ", className: "alarm" }),
                    by_model && element("span", { textContent: "Written by a model. " }),
-                   doubtful && element("span", { textContent: doubt, className: "alarm" })];
+                   doubt && element("span", { textContent: doubt, className: "alarm" })];
     return element("li", {}, field, element("div", { className: "faint" }, ...notes.filter(Boolean)));
   });
 }
 
 // A caption is the model's if it was taken from the model, and is unchanged.
-export function answerOf(item, replacesDoubtful = false) {
+export function answerOf(item, list) {
   const added = item.draft.added.trim();
-  const kept = editedCaptions(item).filter((one) => !(added && replacesDoubtful && one.doubtful && one.value === one.text));
+  const kept = editedCaptions(item).filter((one) => !(added && isReplacedIn(list, one) && one.value === one.text));
   const captions = kept.map(({ text, value, by_model }) => [value, Boolean(by_model) && value.trim() === text]);
   return [...captions, [added, added === item.draft.taken?.trim()]].filter(([text]) => text.trim());
 }

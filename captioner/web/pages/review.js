@@ -103,11 +103,10 @@ async function showList() {
 }
 
 const captionFields = () => [...byId("captions").querySelectorAll("textarea")];
-const isAmongDoubtful = () => byId("filter").value === "doubtful";
 
 function showFields() {
   if (!item) return;
-  byId("captions").replaceChildren(...captionRows(item, isAmongDoubtful()));
+  byId("captions").replaceChildren(...captionRows(item, byId("filter").value));
   box.value = item.draft.added;
 }
 
@@ -149,7 +148,7 @@ function choose(place) {
 }
 
 async function save(andGoOn) {
-  const captions = answerOf(item, isAmongDoubtful());
+  const captions = answerOf(item, byId("filter").value);
   if (!captions.length && !item.captions.length) return say("Type a caption, take a suggestion with ↓, or skip with Alt+↓.", true);
   say(`Saving ${item.id}…`);
   await saveAnswer(item, captions, suggestions[0]?.model);

@@ -117,6 +117,11 @@ def test_an_architecture_that_the_start_cannot_take_is_refused(data_of):
         resolved(data_of(VARIED), init="bundled", architecture={"hidden_size": 64})
 
 
+def test_mlaic_learns_no_english_supertags_of_another_language(data_of):
+    chosen = [resolved(data_of(captions), model="mlaic").syntax for captions in (VARIED, FOREIGN)]
+    assert chosen == [None, False] and resolved(data_of(FOREIGN), model="mlaic", syntax=True).syntax
+
+
 def test_rl_follows_from_the_bundled_model_with_enough_prose(data_of):
     settings = resolved(data_of(FOREIGN, 100))
     assert settings.stages == ["xe", "rloo"] and settings.folds is None and settings.rl["share_reward"]

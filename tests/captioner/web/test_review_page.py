@@ -301,3 +301,24 @@ def test_captions_are_as_they_were_left_after_writing_files_and_a_restart(button
         ["no mistake"],
         [],
     ]
+
+
+class TestWithColumnsOfFacts:
+    @pytest.fixture
+    def review_photos(self, review_photos):
+        rows = ["file,caption,colour", "a.png,a red box,Red", "b.png,a blue box,Blue", "d.png,,Green"]
+        (review_photos / "captions.csv").write_text("\n".join(rows))
+        return review_photos
+
+    def test_a_list_holds_the_captions_that_contradict_their_row(self, page, review):
+        def listed():
+            return [one["id"] for one in review("GET", "/api/items?filter=contradicting").json["items"]]
+
+        assert listed() == []
+        review.answers.save_all([Change(review.index["d.png"], 0, [Caption("a red ring", True)])])
+        assert listed() == ["d.png"]
+        page.open("d.png", "&filter=contradicting")
+        assert page.text("[value=contradicting]") == "Against their row (1)"
+        assert "Its row says colour: Green. A new caption replaces it." in page.text("#captions")
+        page.press("a green ring", Keys.ENTER, until="Saved d.png")
+        assert (page.saved("d.png"), listed()) == ([Caption("a green ring", False)], [])
