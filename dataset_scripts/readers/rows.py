@@ -53,6 +53,8 @@ def read_rows(table: Table, options: ReadOptions, folder: Path) -> Part:
     table = with_plain_descriptions(with_first_pictures(table, columns.file), columns.file, texts)
     marks, marked = mark_column(table), 0
     others = [name for name in table.columns if name not in (columns.file, *columns.captions, columns.split, marks)]
+    if table.format == "datasets" and {"id", "file", "captions", "attributes"} <= set(table.columns):
+        others = ["attributes"]  # Rows that load_captions gave come back unchanged.
     items: dict[tuple[str, str], list[Item]] = {}
     for index, row in enumerate(table.rows):
         try:
