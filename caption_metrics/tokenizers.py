@@ -18,6 +18,8 @@ _UNSPACED_RUN = regex.compile(rf"[{_UNSPACED}]{{4}}")
 _SUGGESTION_SAMPLE = 1000
 TYPED_TOKEN = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}]+|\S")
 _POSSESSIVE = re.compile(r"'s\b")
+_NUMBER = re.compile(r"(?<![\d.,])(?P<whole>[1-9]\d{0,2}(?:[.,]\d{3})+|\d+)(?:[.,](?P<decimals>\d+))?(?![.,]?\d)")
+_HAS_SEPARATOR = re.compile(r"\d[.,]\d")
 _ASCII_WORD = re.compile(r"[a-z0-9]+(?:(?<=\d)[.,]\d[a-z0-9]*)*")
 _LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}\u200c\u200d--[{_UNSPACED}]]"
 _PLAIN_WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{P}}]\p{{M}}*|{_LETTER}+(?:(?<=\d)[.,]\d{_LETTER}*)*", regex.VERSION1)
@@ -35,9 +37,17 @@ def as_typed(captions: Sequence[str]) -> list[str]:
 
 def plain_words(text: str) -> tuple[str, ...]:
     """For finding one text in another, in any script: "Men's Off-White 12.5" gives men, off, white and 12.5."""
-    if text.isascii():  # Several times as fast.
-        return tuple(_ASCII_WORD.findall(_POSSESSIVE.sub("", text.lower())))
-    return tuple(_PLAIN_WORD.findall(_POSSESSIVE.sub("", _fold(text).casefold().replace("ı", "i"))))
+    is_ascii = text.isascii()  # Then it is several times as fast.
+    text = _POSSESSIVE.sub("", text.lower() if is_ascii else _fold(text).casefold().replace("ı", "i"))
+    if _HAS_SEPARATOR.search(text):
+        text = _NUMBER.sub(_plain_number, text)
+    return tuple((_ASCII_WORD if is_ascii else _PLAIN_WORD).findall(text))
+
+
+def _plain_number(number: re.Match[str]) -> str:
+    """A spreadsheet writes 12.0, 9,5 and 1,200 where a caption has 12, 9.5 and 1200."""
+    whole, decimals = re.sub("[.,]", "", number["whole"]), (number["decimals"] or "").rstrip("0")
+    return f"{whole}.{decimals}" if decimals else whole
 
 
 def resolve_tokenizer(name: str, texts: Iterable[str]) -> str:

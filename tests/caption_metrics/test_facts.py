@@ -54,6 +54,8 @@ def test_a_worked_example():
         ("Kırmızı", "Gri", "KIRMIZI ayakkabı", "GRİ ayakkabı", "ayakkabı"),
         ("Men", "Women", "Men’s boots", "Women's boots", "boots for menfolk"),
         ("12", "12.5", "a 12 mm bolt", "a 12.5 mm bolt", "a 120 mm bolt"),
+        ("12.0", "9,50", "a 12 mm bolt", "a 9.5mm or 9.5 mm bolt", "a 12.05 mm bolt"),
+        ("1,200", "1.200,5", "1200 ml", "1200.5 ml", "1.2 or 200 ml"),
         ("S", "M", "shirt, size S", "men's shirt, size M", "men's shirt"),
     ],
 )

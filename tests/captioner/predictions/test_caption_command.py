@@ -18,6 +18,7 @@ from PIL import Image
 from caption_cli.main import main
 from captioner import captioning
 from modeling_captioning.media import read_frames
+from modeling_captioning.model_folder import ExtraFiles
 
 COLOURS = {(255, 0, 0): "red", (0, 255, 0): "lime", (0, 0, 255): "blue"}
 
@@ -26,6 +27,7 @@ class ColourNamer:
     def __init__(self):
         self.predictor = SimpleNamespace(
             model=None,
+            files=ExtraFiles(),
             context_columns=(),
             decoding=lambda: {"num_beams": 1},
             device=torch.device("cpu"),
