@@ -67,10 +67,11 @@ def gallery_of(findings: Findings) -> Gallery | None:
 
 
 def _confused_rows(facts: Facts, captions: list[str], columns: dict[str, Any]) -> dict[str, list[int]]:
-    """The rows of each column's commonest confusions, by a title."""
+    """The rows of each column's commonest confusions, by a title. The column that is most often wrong comes first."""
     wrong, confused = facts.wrong(captions), {}
-    for name, counts in columns.items():
-        for confusion in counts["confusions"][:_CONFUSIONS]:
+    for name, counts in sorted(columns.items(), key=lambda column: -column[1]["wrong"]):
+        repeated = [confusion for confusion in counts["confusions"] if confusion["count"] > 1]
+        for confusion in repeated[:_CONFUSIONS] or counts["confusions"][:1]:
             value, written = confusion["value"], confusion["written"]
             confused[f"{name}: “{written}” for “{value}” ({confusion['count']:,})"] = [
                 row

@@ -73,7 +73,7 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
     if not settings.checks_facts:
         data = DatasetDict({split: without_attributes(rows) for split, rows in data.items()})
     elif names := attribute_names(data.get("train")):
-        logger.info("Your captions usually name the %s, so the model's are checked against those columns.", some(names))
+        logger.info("Captions are checked against the columns whose values yours usually name: %s.", some(names))
     pictured = {name for rows in data.values() for name in rows["id"][:]} if texts else set()
     if start:
         start.require_fitting(data)

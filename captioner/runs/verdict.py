@@ -127,8 +127,8 @@ def _known_facts_advice(columns: dict[str, Any], model: dict[str, Any]) -> list[
         return []
     flags = shlex.join(word for name in [*known, *unknown] for word in ("--context-column", name))
     return [
-        f"The model often fails to tell the {', '.join(unknown)} from the picture. If your table has that for new "
-        f"pictures too, train again with {flags}, and the model will read it there."
+        f"The model often fails to tell the {' and the '.join(unknown)} from the picture. If your table has that for "
+        f"new pictures too, train again with {flags}, and the model will read it there."
     ]
 
 
