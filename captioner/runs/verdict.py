@@ -28,7 +28,8 @@ def verdict(record: dict[str, Any], ids: Sequence[str], references: Sequence[Seq
     is_unchanged = all(one["step"] == 0 for one in validations)
     earlier = [] if is_from_nothing(run) or is_unchanged else validations[0].get("before", {}).get("examples", [])
     scores = [lines[0], *(f"  {line}" for line in lines[1:]), _SCALE]
-    lines = [whether_it_helped(stages, run), *whether_copying_does_as_well(stages[-1]), *scores]
+    # One line, since the review page shows only the first until it is asked for more.
+    lines = [" ".join([whether_it_helped(stages, run), *whether_copying_does_as_well(stages[-1])]), *scores]
     exact = validations[-1]["metrics"].get("exact_match")
     if exact is not None and (exact >= _NOTABLE_EXACT or follows_form([texts[0] for texts in references])):
         lines.append(f"{exact:.0f}% of the model's captions equal yours, character for character.")

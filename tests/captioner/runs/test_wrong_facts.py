@@ -149,7 +149,7 @@ def test_copying_is_scored_on_the_same_folds(trained_once, shop):
     assert validation_of(model)["copying"]["cider_d"] == pytest.approx(expected)
     verdict = api.train(shop, model, **QUICK)["verdict"]
     assert f"Copying the nearest training picture's caption: {expected:.1f}." in verdict
-    assert "simply copying" in verdict.splitlines()[1]
+    assert "simply copying" in verdict.splitlines()[0]
 
 
 def test_with_one_fold_facts_choose_the_weights_and_are_a_reward(bundle, shop, many_shapes, tmp_path):
