@@ -68,11 +68,13 @@ class Facts:
     """
 
     def __init__(self, columns: Columns, references: Captions | None = None, other_rows: Columns | None = None) -> None:
+        columns, other_rows = _as_text(columns), _as_text(other_rows or {})
+        references = references and [[texts] if isinstance(texts, str) else texts for texts in references]
         sizes = set(map(len, columns.values())) | (set() if references is None else {len(references)})
         if len(sizes) > 1:
             raise ValueError(f"the columns and references have from {min(sizes)} to {max(sizes)} rows: give as many")
         self._cells, self._size = columns, max(sizes, default=0)
-        self._values = {name: Values([*cells, *(other_rows or {}).get(name, ())]) for name, cells in columns.items()}
+        self._values = {name: Values([*cells, *other_rows.get(name, ())]) for name, cells in columns.items()}
         worded = [list(map(plain_words, texts)) for texts in references] if columns and references else None
         # For each column and row, the values that a caption may name.
         self._true = {
@@ -141,6 +143,10 @@ class Facts:
             {name: finding for name, finding in findings.items() if finding.outcome == "wrong"}
             for findings in self.check(captions, rows)
         ]
+
+
+def _as_text(columns: Mapping[str, Iterable[Any]]) -> Columns:
+    return {name: ["" if cell is None else str(cell) for cell in cells] for name, cells in columns.items()}
 
 
 def fact_columns(cells: Sequence[Cells], references: Captions, by_model: Captions | None = None) -> list[str]:

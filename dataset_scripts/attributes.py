@@ -15,12 +15,16 @@ _LONGEST_VALUE = 200  # characters
 
 def cells_of(row: Mapping[str, Any], columns: Iterable[str]) -> dict[str, str]:
     """The cells of a table's row that could be facts. The fields of a nested record count as columns."""
-    cells: dict[str, Any] = {}
+    cells: dict[str, str] = {}
     for column in columns:
         cell = row.get(column)
-        cells |= cell if isinstance(cell, dict) else {column: cell}
-    texts = {name: cell_text(cell) for name, cell in cells.items() if isinstance(cell, str | int | float)}
-    return {name: text for name, text in texts.items() if 0 < len(text) <= _LONGEST_VALUE}
+        if isinstance(cell, (int, float)):
+            cell = cell_text(cell)
+        if isinstance(cell, str) and 0 < len(cell) <= _LONGEST_VALUE:
+            cells[column] = cell
+        elif isinstance(cell, dict):
+            cells |= cells_of(cell, cell)
+    return cells
 
 
 def by_column(rows: Sequence[Mapping[str, Any] | None], names: Iterable[str]) -> dict[str, list[str]]:

@@ -93,6 +93,11 @@ def test_any_of_several_references_may_name_the_value():
     assert [list(row) for row in facts.check(["a blue boot"] * 2)] == [["colour"], []]
 
 
+def test_cells_may_be_numbers_or_none_and_a_row_may_have_a_lone_reference():
+    counts = Facts({"size": [8, 9.0, None]}, ["size 8", "size 9", "none"]).count(["size 9"] * 3)["size"]
+    assert [counts[outcome] for outcome in ("right", "wrong", "skipped")] == [1, 1, 1]
+
+
 def test_rows_that_do_not_line_up_are_refused():
     with pytest.raises(ValueError, match="from 1 to 2 rows"):
         Facts({"colour": ["red", "blue"]}, [["a red boot"]])

@@ -173,6 +173,15 @@ def test_with_one_fold_facts_choose_the_weights_and_are_a_reward(bundle, shop, m
     assert not (tmp_path / "refused").exists()
 
 
+def test_rows_with_no_title_are_learnt_from_and_never_checked(bundle, shop, tmp_path):
+    rows = list(csv.DictReader((shop / "products.csv").open()))
+    data = shutil.copytree(shop, tmp_path / "shop")
+    write_table(data / "products.csv", rows[:20] + [row | {"caption": ""} for row in rows[20:]])
+    verdict = api.train(data, tmp_path / "model", max_steps=8, folds=2)["verdict"]
+    counts = validation_of(tmp_path / "model")["columns"]["colour"]
+    assert "model-labelled" in verdict and counts["right"] + counts["wrong"] + counts["missing"] == 20
+
+
 def test_in_the_folds_a_right_fact_outweighs_a_shared_word():
     references = [["Acme tall red boot"], ["Bolt short blue heel"]]
     facts, no_facts = Facts({"colour": ["red", "blue"]}, references), Facts({})
