@@ -18,7 +18,8 @@ def copied_captions(adapter: Adapter, train: Dataset, rows: Rows, validation: Ro
 
     Features that are in no cache are slow, so of those it computes no more than the `examples_read` by training.
     """
-    captions = train["captions"][:] if any(train["captions"][:]) else all_captions(train)
+    by_people = train["captions"][:]
+    captions = by_people if any(by_people) else all_captions(train)
     captioned = [row for row, texts in enumerate(captions) if texts]
     most = min(_MOST_COMPARED, max(1, examples_read)) if rows.decodes_media else _MOST_COMPARED
     chosen = [captioned[place] for place in evenly(len(captioned), most)]

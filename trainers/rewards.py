@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from caption_metrics.rewards import parse_reward, prepare_reward
+from caption_metrics.rewards import FACTS, parse_reward, prepare_reward
 from dataset_scripts.attributes import facts_of
 from trainers.baselines import Baseline, Rewards
 
@@ -76,7 +76,8 @@ def mixed_reward(spec: str, dataset: Dataset, tokenizer: str) -> Reward:
     metrics, functions = split_reward(spec)
     parts = [(weight, reward_from_function(function, dataset)) for weight, function in functions]
     if metrics:
-        parts.append((1.0, prepare_reward(metrics, dataset["captions"][:], tokenizer, facts_of(dataset))))
+        facts = facts_of(dataset) if FACTS in parse_reward(metrics) else None
+        parts.append((1.0, prepare_reward(metrics, dataset["captions"][:], tokenizer, facts)))
     return lambda *batch: np.sum([weight * reward(*batch) for weight, reward in parts], axis=0)
 
 

@@ -192,6 +192,8 @@ class TableToFill:
 
     def report_contradictions(self, learnt_columns: Sequence[str]) -> None:
         """Counts the new captions that name another value of a column than their row has."""
+        if not self._captions:
+            return
         table, rows = self._table, list(self._captions)
         others = [name for name in table.columns if name not in (self._columns.file, self._column)]
         cells = [cells_of(row, others) for row in table.rows]

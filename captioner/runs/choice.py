@@ -12,6 +12,7 @@ from captioner.runs.caption_traits import first_captions, follows_form, is_forei
 from captioner.runs.media_traits import has_ordered_frames, has_several_frames
 from captioner.runs.picking import pick_start
 from captioner.runs.settings import BUNDLED, DEFAULT_RL, STOCK, VLM, Layer, Settings, merged
+from captioner.runs.task_labels import SYNTAX_IS_OFF
 from captioner.runs.user_settings import UserSettings, checked, in_sections
 from dataset_scripts.context import context_columns
 from dataset_scripts.model_captions import all_captions
@@ -96,7 +97,7 @@ def _new_model(values: Layer, data: DatasetDict, start: str | None = None) -> La
     }
     layers = [_stage_defaults("scratch"), _start_file("scratch"), {"model": name, **untouched}, recipe]
     if name == "mlaic" and not values.keys() & {"syntax", "tag_file"} and _is_foreign(data):
-        logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
+        logger.warning(SYNTAX_IS_OFF)
         layers.append({"syntax": False})
     return merged(*layers, _start_file(start) if start else {}, _motion(values, data) if start == "new" else {})
 

@@ -14,6 +14,8 @@ from trainers.adapters.base import Adapter
 
 logger = logging.getLogger(__name__)
 
+SYNTAX_IS_OFF = "The bundled supertagger reads only English, so the syntax task is off. See --tag-file."
+
 
 def add_task_labels(
     data: DatasetDict, settings: Settings, start: Adapter | None, earlier_run: dict[str, Any]
@@ -46,7 +48,7 @@ def add_task_labels(
         captions = [caption for row in data["train"]["captions"][:] for caption in row]
         syntax = bool(settings.tag_file) or usual_tokenizer(captions) == "ptb"
         if not syntax:
-            logger.warning("The bundled supertagger reads only English, so the syntax task is off. See --tag-file.")
+            logger.warning(SYNTAX_IS_OFF)
     if syntax:
         data["train"], facts["tags"] = add_supertags(data["train"], settings.tag_file)
         try:
