@@ -13,6 +13,7 @@ The catalogue is drawn here, with titles such as `KIRA bottle (purple), 500 ml -
 brands are new. With `--sets known-facts` its titles also name a material and a code, which the model is given and no
 picture shows. Every scored code is new, half of the materials are, and a tenth of them are blank.
 
+--warm trains from the cache that scoring uses, which saves time while tuning. Its times are then of no use.
 --checkout names another version of the package to train and caption with, so that two versions meet one yardstick.
 Flags that this script does not know go to `captioner train`.
 """
@@ -129,7 +130,8 @@ def one_draw(name: str, seed: int, args: argparse.Namespace, flags: list[str]) -
         training = ["train", "--data", folder / "data", "--output-dir", model, "--seed", seed, *flags]
         if name == KNOWN_FACTS:
             training += [f"--context-column={column}" for column in COLUMNS[name]]
-        cost.write_text(json.dumps(run(args.checkout, folder / "cache", folder / "train.log", *training)))
+        own_cache = (args.work_dir if args.warm else folder) / "cache"
+        cost.write_text(json.dumps(run(args.checkout, own_cache, folder / "train.log", *training)))
     scored = random.Random(0).sample(splits[args.split], min(MOST_SCORED, len(splits[args.split])))
     table, predictions = folder / f"{args.split}.jsonl", folder / f"{args.split}-predictions.jsonl"
     if not predictions.exists():
@@ -152,6 +154,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--split", choices=("validation", "test"), default="validation")
     parser.add_argument("--captions", type=int, default=120)
+    parser.add_argument("--warm", action="store_true")
     args, flags = parser.parse_known_args()
     os.environ["CAPTIONER_CACHE"] = str(args.work_dir / "cache")
     results = []

@@ -184,8 +184,11 @@ def _captioned(
 
     if args.explain and pipe.predictor.reads_features:
         raise ValueError("--explain draws on a picture, and this model reads stored features. Leave it out.")
-    if args.explain and "return_attention" not in pipe.predictor.details:
-        raise ValueError("--explain draws attention, which only an MLAIC model has. Train one with --model mlaic.")
+    if args.explain and not {"return_attention", "return_likely_words"} & set(pipe.predictor.details):
+        raise ValueError(
+            "--explain draws likely words or attention, and this model has neither. Use one from `captioner train`, "
+            "with its defaults or with --model mlaic."
+        )
     if args.num_captions:
         options |= several_captions(pipe, options, args.num_captions) | {"return_scores": True}
     extras = confidence_options(pipe) if args.confidence else {}

@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from dataset_scripts.readers.items import ReadOptions
 logger = logging.getLogger(__name__)
 
 _FILES = {
-    *("encoder.onnx", "motion.onnx", "decoder.onnx", "caption.py", "caption_media", "export.json", "README.md"),
+    *("encoder.onnx", "motion.onnx", "words.onnx", "decoder.onnx"),
+    *("caption.py", "caption_media", "export.json", "README.md"),
     *("start.onnx", "step.onnx", "consensus.onnx", "tables.npz"),  # Of earlier formats, which may be replaced too.
 }
 _ADAPTER_FILES = {
@@ -70,7 +71,7 @@ def export(output_dir: str | Path, data: Any = None, **keywords: Any) -> Result:
 
 def _require_free(output: Path, overwrite: bool) -> None:
     found = {entry.name for entry in output.glob("*")} - {"__pycache__", ".DS_Store"}
-    is_export = ("export.json" in found and found <= _FILES) or found == _ADAPTER_FILES
+    is_export = ("export.json" in found and found <= _FILES) or found - {"likely_words.safetensors"} == _ADAPTER_FILES
     if output.is_file() or (found and not is_export) or output == Path.cwd():
         raise FileExistsError(f"{output} is in use, and was left as it is. Choose a new --output-dir.")
     if found and not overwrite:
@@ -100,6 +101,8 @@ def _write(pipe: Any, output: Path, data: Any, read_options: dict[str, Any], arg
         onnx.save(graphs.encoder_graph(model, size, keeps_shape), folder / "encoder.onnx")
         if getattr(model.config, "sees_motion", False) and processor.num_frames > 1:
             onnx.save(graphs.motion_graph(processor.num_frames, size), folder / "motion.onnx")
+        if getattr(model.encoder, "word_tower", None) is not None:
+            onnx.save(graphs.word_tower_graph(model, size), folder / "words.onnx")
         parts = graphs.decoder_parts(model, size)
         if (frequencies := model.ngram_frequencies()) is not None:
             parts["agreement"] = agreement_graph(
@@ -114,8 +117,9 @@ def _write(pipe: Any, output: Path, data: Any, read_options: dict[str, Any], arg
         if args.int8:
             logger.info("Calibrating on %d pictures, and measuring the cost on %d.", len(calibration), len(trial))
             before = outputs_of(exported, trial)
-            middles = (frames[len(frames) // 2][None] for frames in map(exported.pixels, calibration))
-            int8.quantise(folder / "encoder.onnx", middles)
+            for tower in exported.graphs.keys() & {"encoder", "words"}:
+                middles = (frames[len(frames) // 2][None] for frames in map(exported.pixels, calibration))
+                int8.quantise(folder / f"{tower}.onnx", middles)
             if model.is_pretrained:  # Our small decoders take no time to speak of.
                 for name in ("start", "step"):
                     int8.quantise_language_model(parts[name])
@@ -125,13 +129,13 @@ def _write(pipe: Any, output: Path, data: Any, read_options: dict[str, Any], arg
 
 
 def _write_adapters(pipe: Any, output: Path, args: ExportOptions) -> dict[str, Any]:
-    from captioner.exports.adapters import USAGE, write_adapters
+    from captioner.exports.adapters import usage_of, write_adapters
     from modeling_captioning.decoding_options import describe_decoding
 
-    options = _exportable_decoding(pipe, args)
+    options = _exportable_decoding(pipe, replace(args, num_beams=args.num_beams or 1))
     with new_folder(output) as folder:
         write_adapters(pipe.model, pipe.processor, options, folder)
-        _write_card(pipe.model, USAGE, folder)
+        _write_card(pipe.model, usage_of(pipe.model), folder)
     return {"decoding": describe_decoding(options)}
 
 

@@ -25,6 +25,10 @@ def bundled_words() -> set[str]:
     return set(Tokenizer.from_file(str(FOLDER / "tokenizer.json")).get_vocab())
 
 
+def backbone_name() -> str:
+    return json.loads((FOLDER / BACKBONE_NAME).read_bytes())["name"]
+
+
 def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGeneration:
     folder = folder or FOLDER
     source = json.loads((folder / BACKBONE_NAME).read_text(encoding="utf-8"))

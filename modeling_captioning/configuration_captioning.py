@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from .configuration_i3d import I3DConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added likely words.
 
 _KEYS_OF_TRANSFORMERS = {
     "attn_implementation",
@@ -42,6 +42,7 @@ class CaptionerConfig(PreTrainedConfig):
         embedding_dropout: Dropout on word embeddings.
         dropout: Dropout before the output layer.
         logit_temperature: Divides the word logits wherever they are used. RL sets it.
+        has_likely_words: A classifier of likely words lies beside the weights. Training sets it.
     """
 
     sub_configs: ClassVar[dict[str, Any]] = {"vision_config": AutoConfig}
@@ -69,6 +70,7 @@ class CaptionerConfig(PreTrainedConfig):
     embedding_dropout: float | int = 0.2
     dropout: float | int = 0.5
     logit_temperature: float | int = 1.0
+    has_likely_words: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:

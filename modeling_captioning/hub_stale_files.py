@@ -14,7 +14,7 @@ _MODEL_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.*"),
     *("pytorch_model*.bin", "pytorch_model.bin.index.json", "tf_model.h5", "flax_model.msgpack", "training_args.bin"),
     *("calibration.safetensors", "ngram_frequencies.safetensors", "seen_inputs.safetensors"),
-    *("tag_dictionary.safetensors", "text_bridge.safetensors"),
+    *("tag_dictionary.safetensors", "text_bridge.safetensors", "likely_words.safetensors"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),

@@ -25,8 +25,18 @@ class AdaptedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.lora_a, self.lora_b = nn.Parameter(torch.empty(rank, inputs)), nn.Parameter(torch.empty(outputs, rank))
 
+    def multiply_in(self, dtype: torch.dtype) -> None:
+        """The published weights have 16 bits, so holding them in those loses nothing. Any others stay as they are."""
+        if self.weight.dtype != dtype:
+            converted = self.weight.data.to(dtype)
+            if torch.equal(converted.float(), self.weight.float()):
+                self.weight.data = converted
+
     def forward(self, x: Tensor, adapted: bool) -> Tensor:
-        frozen = large_linear(x, self.weight)
+        if self.weight.dtype == self.lora_a.dtype:
+            frozen = large_linear(x, self.weight)
+        else:
+            frozen = functional.linear(x.to(self.weight.dtype), self.weight).to(x.dtype)
         return frozen.addmm(x @ self.lora_a.T, self.lora_b.T, alpha=LORA_SCALE) if adapted else frozen
 
 
@@ -45,11 +55,23 @@ class LlamaLayer(nn.Module):
         self.up_proj = AdaptedLinear(size, config.feed_forward_size, rank)
         self.down_proj = AdaptedLinear(config.feed_forward_size, size, rank)
 
-    def read_prefix(self, x: Tensor, packing: Packing, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """The picture and the prompt go through the layer as it was published. Also returns their keys and values."""
+    def read_prefix(
+        self, x: Tensor, packing: Packing, rotation: Rotation, earlier: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The picture and the prompt go through the layer as it was published. Also returns their keys and values.
+
+        `earlier` holds the keys and values of a first part that has been read already.
+        """
         queries, key_values = self._project(x, packing, rotation, adapted=False)
-        keys, values = key_values.repeat_interleave(queries.shape[2] // key_values.shape[2], 2).unbind(1)
-        attended = functional.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, is_causal=True)
+        seen, visible = key_values, None
+        if earlier is not None:
+            seen = torch.cat([earlier.to(key_values.dtype), key_values], 3)
+            visible = torch.ones(queries.shape[1], seen.shape[3], dtype=torch.bool, device=x.device)
+            visible = visible.tril(earlier.shape[3])
+        keys, values = seen.repeat_interleave(queries.shape[2] // seen.shape[2], 2).unbind(1)
+        attended = functional.scaled_dot_product_attention(
+            queries.transpose(1, 2), keys, values, visible, is_causal=earlier is None
+        )
         return self._finish(x, packing.pack(attended.transpose(1, 2).flatten(2)), adapted=False), key_values
 
     def forward(

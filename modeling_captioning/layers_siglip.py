@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .onednn import is_always_faster
 
@@ -23,13 +23,15 @@ class RoundedTower(nn.Module):
         super().__init__()
         self.embeddings, self.final_norm = backbone.embeddings, backbone.post_layernorm
         self.layers = [_RoundedLayer(layer) for layer in backbone.encoder.layers]
+        self.head = getattr(backbone, "head", None)
 
-    def forward(self, pixels: Tensor, **options: Any) -> BaseModelOutput:
+    def forward(self, pixels: Tensor, **options: Any) -> BaseModelOutputWithPooling:
         """For one picture."""
         x = self.embeddings(pixels, **options)[0].contiguous()
         for layer in self.layers:
             x = layer(x)
-        return BaseModelOutput(last_hidden_state=self.final_norm(x)[None])
+        patches = self.final_norm(x)[None]
+        return BaseModelOutputWithPooling(last_hidden_state=patches, pooler_output=self.head and self.head(patches))
 
 
 class _RoundedLayer:

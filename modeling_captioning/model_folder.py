@@ -15,12 +15,14 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from .backbones import quiet_loading
 from .confidence import Calibration
+from .configuration_captioning import FORMAT_VERSION
 from .decoding_cider import NgramFrequencies
 from .decoding_options import set_decoding
 from .devices import wants_hub_kernels
 from .hub_download import optional_file
 from .hub_stale_files import CARD_NAME, RECORD_NAME
 from .hub_upload import upload_saved
+from .likely_words import LikelyWords
 from .pipeline_captioning import TASK, CaptioningPipeline
 from .portable_code import code_reference, our_base, save_code
 from .processing_captioning import CaptioningProcessor
@@ -32,6 +34,7 @@ NGRAMS_NAME = "ngram_frequencies.safetensors"
 BRIDGE_NAME = "text_bridge.safetensors"
 TAGS_NAME = "tag_dictionary.safetensors"
 CALIBRATION_NAME = "calibration.safetensors"
+WORDS_NAME = "likely_words.safetensors"
 SEEN_NAME = "seen_inputs.safetensors"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _PUSH_OPTIONS = ("private", "commit_message", "token", "revision", "create_pr")
@@ -87,7 +90,8 @@ class ExtraFiles:
 
     def write_extra_files(self, folder: Path) -> None:
         lasting = {name: content for name, content in self._extra_files.items() if name not in (CARD_NAME, RECORD_NAME)}
-        (folder / CALIBRATION_NAME).unlink(missing_ok=True)  # It would be that of other weights.
+        for name in (CALIBRATION_NAME, WORDS_NAME):  # They would be those of other weights.
+            (folder / name).unlink(missing_ok=True)
         for name, content in {**lasting, **self.description()}.items():
             (folder / name).write_bytes(content)
 
@@ -96,11 +100,25 @@ class FolderModel(PreTrainedModel, ExtraFiles):
     """Carries the files that belong with its weights, from where it was made or loaded to where it is saved."""
 
     generation_config: GenerationConfig
+    likely_words: LikelyWords | None
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._extra_files = {}
         self._described_weights: list[float] = []
+        self.register_module("likely_words", None)
+
+    def attach_likely_words(self, content: bytes | None) -> None:
+        """Takes what `LikelyWords.to_bytes` gave."""
+        self._extra_files.pop(WORDS_NAME, None)
+        self.likely_words = LikelyWords.from_bytes(content).to(self.device) if content else None
+        self.config.has_likely_words = bool(content)
+        if content:
+            self._extra_files[WORDS_NAME] = content
+            self.config.format_version = FORMAT_VERSION
+
+    def stored_likely_words(self) -> bytes | None:
+        return self._extra_files.get(WORDS_NAME)
 
     def attach_processor(self, processor: CaptioningProcessor) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -178,6 +196,10 @@ class FolderModel(PreTrainedModel, ExtraFiles):
     def read_extra_files(self, source: str | Path, **hub_options: Any) -> None:
         names = (*_PROCESSOR_FILES, NGRAMS_NAME, BRIDGE_NAME, TAGS_NAME, CALIBRATION_NAME)
         self.attach_description(read_with_description(source, names, **hub_options))
+        if self.config.has_likely_words:
+            if not (path := optional_file(source, WORDS_NAME, **hub_options)):
+                raise ValueError(f"{source} lacks {WORDS_NAME}, which its captions need. Copy the whole model folder.")
+            self.attach_likely_words(path.read_bytes())
 
     def freeze_as_configured(self) -> None:
         self.encoder.requires_grad_(self.config.train_backbone)
@@ -230,8 +252,9 @@ class FolderModel(PreTrainedModel, ExtraFiles):
             }
             pipeline = {"impl": code_reference(CaptioningPipeline), "pt": ["AutoModelForImageTextToText"]}
             self.config.custom_pipelines = {TASK: pipeline}
-        if not self.config.stored_features:
-            self.config.vision_config._name_or_path = ""
+        for name in self.config.sub_configs:
+            if (part := getattr(self.config, name)) is not None:
+                part._name_or_path = ""
 
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> Any:
         """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""

@@ -70,6 +70,7 @@ class Captioner(FolderModel, GenerationMixin):
     default_recipe: ClassVar[dict[str, Any]] = {}
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 3, "length_penalty": 0.7}
     is_pretrained = False  # Whether the decoder, too, comes with published weights.
+    prompts_with_words = False  # Whether the decoder reads its likely words, beside being gated by them.
     main_input_name = "pixel_values"
     input_modalities = ("image", "video")
     _supports_sdpa = True
@@ -174,6 +175,14 @@ class Captioner(FolderModel, GenerationMixin):
             "Only the LSTM captioner can be given --motion. Leave it out, or start from the bundled model."
         )
 
+    def see_words_with(self, backbone: str | Path, frames: int | None = None) -> None:
+        """Gets ready for likely words. If its own features do not serve, `backbone` reads so many `frames`."""
+
+    def word_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """(inputs, channels): what the classifier of likely words reads."""
+        own = features[..., : self.config.feature_size].float()
+        return own if own.ndim == 2 else masked_mean(own, mask)
+
     def set_dropout(self, rates: dict[str, float]) -> None:
         """Takes settings of the config that are in `DROPOUT_LAYERS`."""
         for name, rate in rates.items():
@@ -222,7 +231,16 @@ class Captioner(FolderModel, GenerationMixin):
 
     def step(self, state: DecoderState, words: Tensor, tags: Tensor | None = None) -> Step:
         readout, state = self.advance(state, self.feed(words, tags))
-        return Step(*self.logits(state, readout), state)
+        return self.gated_step(state, readout, words)
+
+    def gated_step(self, state: DecoderState, readout: Tensors, last_words: Tensor) -> Step:
+        """The logits, raised for the likely words that a caption still lacks if the state has a gate."""
+        word_logits, tag_logits = self.logits(state, readout)
+        if self.likely_words is None or "gate" not in state.memory:
+            return Step(word_logits, tag_logits, state)
+        gate = self.likely_words.gate_after(state.memory["gate"], last_words)  # (captions, first tokens)
+        word_logits = word_logits.index_add(1, self.likely_words.first_tokens, gate.to(word_logits.dtype))
+        return Step(word_logits, tag_logits, state.remember(gate=gate))
 
     def first_state(self, context: Tensors, memory: Tensors) -> DecoderState:
         """`context` and `memory` have a row per input: see `DecoderState`."""
@@ -255,17 +273,25 @@ class Captioner(FolderModel, GenerationMixin):
         features: Tensor | None,
         mask: Tensor | None,
         context_ids: Tensor | None = None,
+        word_ids: Tensor | None = None,
+        gated: bool = True,
     ) -> DecoderState:
+        """Like any setting of decoding, the gate of likely words is no part of what training differentiates."""
         if pixel_values is not None and features is None:
             features = self.encode(pixel_values, image_sizes)
         elif pixel_values is not None or features is None:
             raise ValueError("Pass either pixel_values or features.")
         features, mask = self.as_decoder_reads(features, mask)
-        if context_ids is not None:
-            return self.start_with_context(features, context_ids)
-        return self.start(features) if mask is None else self.start(features, mask)
+        if context_ids is not None or word_ids is not None:
+            state = self.start_with_context(features, context_ids, word_ids)
+        else:
+            state = self.start(features) if mask is None else self.start(features, mask)
+        if self.likely_words is None or not gated:
+            return state
+        gate = self.likely_words.gate(self.word_features(features, mask))
+        return state.remember(gate=gate / self.config.logit_temperature)
 
-    def start_with_context(self, features: Tensor, context_ids: Tensor) -> DecoderState:
+    def start_with_context(self, features: Tensor, context_ids: Tensor | None, word_ids: Tensor | None) -> DecoderState:
         raise ValueError("This model reads no facts. Leave out context_ids.")
 
     def as_decoder_reads(self, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -296,6 +322,7 @@ class Captioner(FolderModel, GenerationMixin):
         label_smoothing: float = 0.0,
         feature_mask: Tensor | None = None,
         context_ids: Tensor | None = None,
+        word_ids: Tensor | None = None,
     ) -> CaptionerOutput:
         """The supervised loss of `labels`, the log-probability of a `rollout`, or both.
 
@@ -303,6 +330,7 @@ class Captioner(FolderModel, GenerationMixin):
             features: In place of pixels, (batch, channels) or (batch, regions, channels).
             feature_mask: (batch, regions), False or 0 for padding.
             context_ids: The tokens of each input's known facts, (batch, length), padded with -100.
+            word_ids: The tokens that list each input's likely words, in place of those that the model would list.
             labels: Tokens to predict, (batch, steps) or (batch, captions, steps), padded with -100.
             tag_labels: A supertag for each label, or -100.
             object_counts: Instances of each category, (batch, categories).
@@ -316,7 +344,7 @@ class Captioner(FolderModel, GenerationMixin):
             tag_labels = None if tag_labels is None else tag_labels.view_as(labels)
         results: Tensors = {}
         with nullcontext() if rollout is None else self.without_dropout():
-            state = self.start_from(pixel_values, image_sizes, features, feature_mask, context_ids)
+            state = self.start_from(pixel_values, image_sizes, features, feature_mask, context_ids, word_ids, False)
             readouts = read_captions(self, state, (labels, tag_labels), (rollout, rollout_tags))
             if labels is not None:
                 results |= self.supervise(state, readouts[0], labels, tag_labels, object_counts, label_smoothing)
@@ -373,11 +401,12 @@ class Captioner(FolderModel, GenerationMixin):
         greedy: bool,
         feature_mask: Tensor | None = None,
         context_ids: Tensor | None = None,
+        word_ids: Tensor | None = None,
     ) -> Decoded:
         """Samples from exactly the distribution that `forward` differentiates, and then the greedy caption."""
         steps = resolve_options(self.generation_config, None, {})["max_new_tokens"]
         with self.without_dropout():
-            state = self.start_from(pixel_values, image_sizes, features, feature_mask, context_ids)
+            state = self.start_from(pixel_values, image_sizes, features, feature_mask, context_ids, word_ids, False)
             return decode(self, state, steps, samples, greedy)
 
     @torch.no_grad()

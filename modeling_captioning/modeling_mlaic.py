@@ -196,7 +196,7 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         if self.config.repeat_bias:
             readout["said"] = torch.cat([state.memory["said"], words[:, None]], 1)
             state = state.remember(said=readout["said"])
-        return Step(*self.logits(state, readout), state)
+        return self.gated_step(state, readout, words)
 
     def unroll(self, state: DecoderState, words: Tensor, tags: Tensor, present: Tensor) -> Tensors:
         readout = super().unroll(state, words, tags, present)

@@ -8,33 +8,35 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GenerationMixin, PreTrainedModel, initialization
+from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, initialization
 
-from .backbones import build_backbone, portable_name
-from .configuration_captioning import CaptionerConfig
+from .backbones import build_backbone, load_backbone, portable_name
+from .configuration_captioning import FORMAT_VERSION, CaptionerConfig
+from .decoding_options import set_decoding
 from .decoding_state import DecoderState, Tensors
 from .hub_download import pinned
-from .layers_linear import FEWEST_WEIGHTS, large_linear
+from .layers_linear import large_linear
 from .layers_llama import AdaptedLinear, LlamaLayer, Rotation, rotation_at
 from .layers_recurrent import at_least_float32
-from .layers_siglip import RoundedTower, has_bfloat16
+from .likely_words import PROMPT_TOKENS
 from .modeling_base import Captioner
-from .onednn import is_always_faster
 from .packing import Packing
 from .processing_captioning import CaptioningProcessor, unpadded
 from .vision import VisionEncoder
+from .vlm_encoder import PictureTokens, WordTower
 from .vlm_source import caption_tokenizer, read_sizes, read_weights, request_tokens
 
 DEFAULT_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SIGLIP_RANGE = (0.5, 0.5, 0.5)
 _PREFIX_MEMORY = 1.5 * 2**30  # bytes
 _CPU_PREFIXES = 8
+_FRAMES_FOR_WORDS = 8
 
 
 @strict
@@ -46,18 +48,24 @@ class VlmCaptionerConfig(CaptionerConfig):
         context_columns: The names of the facts that stand between each picture and the prompt.
         lora_rank: Of the adapters, which are all that training changes.
         tokens_before_picture, tokens_after_picture: The prompt in its chat template.
+        tokens_around_words: What opens the list of likely words, and what closes it.
+        word_tower_config, word_tower_name: The second tower, whose pooled feature tells the likely words.
         special_token_ids: Tokens that are not text.
         patches_per_token: A square of so many patches a side becomes one token of the decoder.
         grid_size: Those tokens along each side of a picture.
     """
 
     model_type = "vlm-captioner"
+    sub_configs: ClassVar[dict[str, Any]] = {"vision_config": AutoConfig, "word_tower_config": AutoConfig}
 
     prompt: str = "Describe this picture in one short sentence."
     context_columns: list[str] | None = None
     lora_rank: int = 8
     tokens_before_picture: list[int] | None = None
     tokens_after_picture: list[int] | None = None
+    tokens_around_words: list[list[int]] | None = None
+    word_tower_config: Any = None
+    word_tower_name: str | None = None
     special_token_ids: list[int] | None = None
     patches_per_token: int = 4
     grid_size: int = 8
@@ -73,6 +81,11 @@ class VlmCaptionerConfig(CaptionerConfig):
     embedding_dropout: float | int = 0.0
     dropout: float | int = 0.0
 
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.word_tower_config is not None and not isinstance(self.word_tower_config, PreTrainedConfig):
+            self.word_tower_config = AutoConfig.for_model(**self.word_tower_config)
+        super().__post_init__(**kwargs)
+
     def _refuse_impossible_values(self) -> None:
         super()._refuse_impossible_values()
         if self.lora_rank < 1:
@@ -83,41 +96,19 @@ class VlmCaptionerConfig(CaptionerConfig):
             raise ValueError("feature_dropout must be 0, since a picture is read once for all steps of training.")
 
     @property
+    def encoded_size(self) -> int:
+        """The second tower's feature is dealt out over the tokens, so that one tensor holds both."""
+        pooled = self.word_tower_config.hidden_size if self.word_tower_config else 0
+        return self.feature_size + math.ceil(pooled / self.grid_size**2)
+
+    @property
     def banned_token_ids(self) -> list[int]:
         return sorted({*super().banned_token_ids, *(self.special_token_ids or [])} - {self.eos_token_id})
 
 
-class PictureTokens(VisionEncoder):
-    """Joins each square of the tower's patches into one token of the language model."""
-
-    grid_size: int
-
-    def __init__(self, backbone: PreTrainedModel, config: VlmCaptionerConfig) -> None:
-        super().__init__(backbone, config.pooling, config.grid_size)
-        self.merged = config.patches_per_token
-        self.projection = nn.Linear(backbone.config.hidden_size * self.merged**2, config.hidden_size, bias=False)
-
-    def _encode(self, clips: Tensor) -> Tensor:
-        side = self.grid_size * self.merged * self.backbone.config.patch_size
-        if clips.shape[1:] != (1, 3, side, side):
-            raise ValueError(
-                f"This model reads one square of {side} pixels. Leave out --image-size, --resize and --num-frames."
-            )
-        # One picture's activations already fill a CPU's cache.
-        parts = clips.split(1) if clips.is_cpu else [clips]
-        patches = torch.cat([self.run_backbone(part).last_hidden_state for part in parts])
-        squares = patches.unflatten(1, (self.grid_size, self.merged, self.grid_size, self.merged)).transpose(2, 3)
-        return self.projection(squares.flatten(3).flatten(1, 2))  # (inputs, tokens, hidden)
-
-    def _fastest_backbone(self, pixels: Tensor) -> nn.Module:
-        return super()._fastest_backbone(pixels) if is_always_faster() else self.backbone
-
-    def rounds_products(self) -> bool:
-        is_large = self.backbone.config.hidden_size**2 >= FEWEST_WEIGHTS
-        return is_large and not self.is_exact and has_bfloat16() and self._is_frozen_on_cpu()
-
-    def _frozen_copy(self) -> nn.Module:
-        return RoundedTower(self.backbone) if self.rounds_products() else super()._frozen_copy()
+class _KeptPrefix(NamedTuple):
+    request: Tensor
+    prefix: Tensor
 
 
 class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
@@ -129,20 +120,22 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     config_class = VlmCaptionerConfig
     card_title = "Vision-language captioner"
     card_summary = "A pretrained vision-language model, whose LoRA adapters act on the caption's tokens alone."
-    is_pretrained = True
-    # Beams and consensus take 4 to 15 times as long, and gain nothing that validation can tell from chance.
+    is_pretrained = prompts_with_words = True
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 1}
 
     def __init__(self, config: VlmCaptionerConfig) -> None:
         super().__init__(config)
         self.layers: Any = nn.ModuleList(LlamaLayer(config) for _ in range(config.num_layers))
         self.final_norm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
-        self._prefixes: dict[bytes, Tensor] | None = None
+        self._prefixes: dict[bytes, _KeptPrefix] | None = None
         self.post_init()
         self.freeze_as_configured()
 
     def _new_encoder(self) -> VisionEncoder:
-        return PictureTokens(build_backbone(self.config.vision_config, with_pooler=False), self.config)
+        encoder = PictureTokens(build_backbone(self.config.vision_config, with_pooler=False), self.config)
+        if self.config.word_tower_config is not None:
+            encoder.word_tower = WordTower(build_backbone(self.config.word_tower_config, with_pooler=True))
+        return encoder
 
     @classmethod
     def processor_for(cls, backbone: str | Path, captions: Iterable[Any], **settings: Any) -> CaptioningProcessor:
@@ -199,6 +192,8 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         for name, weight in self.named_parameters():
             weight.requires_grad_(self._is_of_decoder(name))
         super().freeze_as_configured()
+        if self.encoder.word_tower is not None:
+            self.encoder.word_tower.requires_grad_(False)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         """The published weights have 16 bits, and are stored in those. They load as float32 again."""
@@ -207,18 +202,40 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
 
     @contextmanager
     def as_published(self) -> Iterator[None]:
-        """Switches the adapters off."""
+        """Switches the adapters and the likely words off, and decodes greedily."""
+        words, self.likely_words, decoding = self.likely_words, None, self.generation_config
+        set_decoding(self, {"num_beams": 1})
         trained = {layer.lora_b: layer.lora_b.data for layer in self.modules() if isinstance(layer, AdaptedLinear)}
         for weight in trained:
             weight.data = torch.zeros_like(weight)
         try:
             yield
         finally:
+            self.likely_words, self.generation_config = words, decoding
             for weight, values in trained.items():
                 weight.data = values
 
+    def see_words_with(self, backbone: str | Path, frames: int | None = None) -> None:
+        """Its own tower has no text tower, and its mean token tells pictures apart less well."""
+        if self.config.word_tower_config is None:
+            tower = load_backbone(backbone)[0].requires_grad_(False)
+            tower.bfloat16().float()  # So it is stored in 16 bits, as the rest is.
+            self.config.word_tower_config, self.config.word_tower_name = tower.config, portable_name(backbone)
+            processor = self.attached_processor()
+            self.config.tokens_around_words = [*processor.token_ids(["Likely words:"]), [processor.line_break_id()]]
+            self.config.format_version, processor.num_frames = FORMAT_VERSION, frames or _FRAMES_FOR_WORDS
+            self.attach_processor(processor)
+            self.encoder.word_tower = WordTower(tower.to(self.device))
+
+    def word_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        if features.shape[-1] != self.config.encoded_size:
+            raise ValueError("These features lack the channels for likely words. Compute them with model.encode().")
+        size = self.config.word_tower_config.hidden_size
+        return features[..., self.config.feature_size :].flatten(1)[:, :size].float()
+
     def prepare_for_training(self) -> None:
         """On a CPU a prefix costs more than a step on its caption, so from now on prefixes are kept in memory."""
+        self.encoder.drop_fast_copies()  # The features are in the cache by now.
         if self.device.type != "cpu" or self.config.train_backbone:
             self._prefixes = None
         elif self._prefixes is None:
@@ -227,21 +244,49 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
         if mask is not None:
             raise ValueError("This model reads all of a picture's tokens. Leave out feature_mask.")
-        if names := self.config.context_columns:
-            raise ValueError(f"This model needs facts about each input. Give the processor a context with {names}.")
-        # Alone, a prefix has the same bits whatever was remembered. Otherwise a few fill a CPU's cache best.
-        parts = features.split(_CPU_PREFIXES if self._prefixes is None else 1) if features.is_cpu else [features]
-        return self._state_after([self._remembered_prefix(part, []) for part in parts])
+        return self.start_with_context(features, None, None)
 
-    def start_with_context(self, features: Tensor, context_ids: Tensor) -> DecoderState:
-        if not self.config.context_columns:
-            return super().start_with_context(features, context_ids)
-        facts = unpadded(context_ids)
-        prefixes = [self._remembered_prefix(*pair) for pair in zip(features.split(1), facts, strict=True)]
+    def start_with_context(self, features: Tensor, context_ids: Tensor | None, word_ids: Tensor | None) -> DecoderState:
+        if (names := self.config.context_columns) and context_ids is None:
+            raise ValueError(f"This model needs facts about each input. Give the processor a context with {names}.")
+        if context_ids is not None and not names:
+            return super().start_with_context(features, context_ids, word_ids)
+        self._choose_precision()
+        tokens, requests = features[..., : self.config.feature_size], self._requests(features, word_ids)
+        if context_ids is None:
+            # A kept prefix is computed alone, so that it does not depend on its batch. A few fill a CPU's cache best.
+            size = len(tokens) if not tokens.is_cpu else _CPU_PREFIXES if self._prefixes is None else 1
+            parts = zip(tokens.split(size), requests.split(size), strict=True)
+            return self._state_after([self._prefix(part, [], request) for part, request in parts])
+        rows = zip(tokens.split(1), unpadded(context_ids), requests.split(1), strict=True)
+        prefixes = [self._prefix(*row) for row in rows]
         lengths = [prefix.shape[4] for prefix in prefixes]
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
         padded = [functional.pad(prefix, (0, 0, 0, max(lengths) - prefix.shape[4])) for prefix in prefixes]
         return self._state_after(padded, padding=padding.to(features.device))
+
+    def _choose_precision(self) -> None:
+        """The layers multiply in bfloat16 if the tower does."""
+        dtype = torch.bfloat16 if self.encoder.rounds_products() else self.dtype
+        if self.layers[0].q_proj.weight.dtype != dtype:
+            for layer in self.layers.modules():
+                if isinstance(layer, AdaptedLinear):
+                    layer.multiply_in(dtype)
+
+    def _requests(self, features: Tensor, word_ids: Tensor | None) -> Tensor:
+        """(inputs, length): any likely words, and then the prompt, less its last token, which opens the caption."""
+        config: Any = self.config
+
+        def for_each_input(tokens: list[int]) -> Tensor:
+            return torch.tensor(tokens, device=features.device).expand(features.shape[0], -1)
+
+        prompt = for_each_input(config.tokens_after_picture[1:-1])
+        if (words := self.likely_words) is None:
+            return prompt
+        if word_ids is None:
+            word_ids = words.prompt(words.evidence(self.word_features(features)))
+        opening, closing = config.tokens_around_words
+        return torch.cat([for_each_input(opening), word_ids, for_each_input(closing), prompt], 1)
 
     def _state_after(self, prefixes: list[Tensor], **more_context: Tensor) -> DecoderState:
         names = [f"layer_{index}" for index in range(len(self.layers))]
@@ -249,30 +294,36 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         context = {name: torch.cat(layer).to(self.dtype) for name, layer in zip(names, layers, strict=True)}
         return self.first_state(context | more_context, {name: part[:, :, :, :0] for name, part in context.items()})
 
-    def _remembered_prefix(self, features: Tensor, facts: list[int]) -> Tensor:
-        if self._prefixes is None or not features.is_cpu:
-            return self._prefix(features, facts)
-        key = hashlib.sha1(features.float().numpy().tobytes() + repr(facts).encode(), usedforsecurity=False).digest()
-        if (prefix := self._prefixes.get(key)) is None:
-            prefix = self._prefix(features, facts)
-            if prefix.nbytes * len(self._prefixes) < _PREFIX_MEMORY:
-                self._prefixes[key] = prefix
+    def _prefix(self, tokens: Tensor, facts: list[int], request: Tensor) -> Tensor:
+        """Keys and values of all that precedes the caption: (inputs, layers, 2, key heads, length, head size)."""
+        config: Any = self.config
+        before, after = (
+            self.word_embedding(torch.tensor(ids, device=tokens.device)).expand(tokens.shape[0], -1, -1)
+            for ids in (config.tokens_before_picture, [config.tokens_after_picture[0], *facts])
+        )
+        picture, asked = torch.cat([before, tokens.to(before.dtype), after], 1), self.word_embedding(request)
+        # Rotary positions are relative. So a prefix with facts starts earlier, and every caption starts at one place.
+        first = -len(facts)
+        if self._prefixes is None or not tokens.is_cpu:
+            return self._read(torch.cat([picture, asked], 1), first)
+        # Each fold lists other likely words, so the picture's part is kept apart from the latest request's.
+        key = hashlib.sha1(picture.float().numpy(force=True).tobytes(), usedforsecurity=False).digest()
+        kept = self._prefixes.get(key)
+        if kept is not None and torch.equal(kept.request, request):
+            return kept.prefix
+        seen = self._read(picture, first) if kept is None else kept.prefix[..., : picture.shape[1], :]
+        prefix = torch.cat([seen, self._read(asked, first + picture.shape[1], seen)], 4)
+        if kept is not None or prefix.nbytes * len(self._prefixes) < _PREFIX_MEMORY:
+            self._prefixes[key] = _KeptPrefix(request, prefix)
         return prefix
 
-    def _prefix(self, features: Tensor, facts: list[int]) -> Tensor:
-        """(inputs, layers, 2, key heads, length, head size), in float16. The prompt's last token opens the caption."""
-        config: Any = self.config
-        count, (end_of_picture, *request, _) = features.shape[0], config.tokens_after_picture
-        before, after = (
-            self.word_embedding(torch.tensor(tokens, device=features.device)).expand(count, -1, -1)
-            for tokens in (config.tokens_before_picture, [end_of_picture, *facts, *request])
-        )
-        x = torch.cat([before, features.to(before.dtype), after], 1)
-        packing = Packing(count, x.shape[1], torch.arange(count * x.shape[1], device=x.device))
-        # Rotary positions are relative. So a prefix with facts starts earlier, and every caption starts at one place.
-        x, rotation, layers = x.flatten(0, 1), self._rotation(packing.step_of_token - len(facts)), []
-        for layer in self.layers:
-            x, key_values = layer.read_prefix(x, packing, rotation)
+    def _read(self, x: Tensor, first_position: int, earlier: Tensor | None = None) -> Tensor:
+        """From embeddings (inputs, length, hidden) to their keys and values, in float16."""
+        count, length, _ = x.shape
+        packing = Packing(count, length, torch.arange(count * length, device=x.device))
+        x, rotation, layers = x.flatten(0, 1), self._rotation(first_position + packing.step_of_token), []
+        for index, layer in enumerate(self.layers):
+            x, key_values = layer.read_prefix(x, packing, rotation, None if earlier is None else earlier[:, index])
             layers.append(key_values.half())
         return torch.stack(layers, 1)
 
@@ -298,6 +349,8 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def _decode(self, state: DecoderState, x: Tensor, packing: Packing) -> tuple[Tensors, DecoderState]:
         config: Any = self.config
         prefix = len(config.tokens_before_picture) + config.grid_size**2 + len(config.tokens_after_picture) - 1
+        if self.likely_words is not None:
+            prefix += PROMPT_TOKENS + sum(map(len, config.tokens_around_words))
         read = prefix + state.memory["layer_0"].shape[3]
         rotation, cache = self._rotation(read + packing.step_of_token), {}
         for index, layer in enumerate(self.layers):

@@ -32,6 +32,7 @@ class CaptioningPipeline(Pipeline):
         return_lengths: adds each caption's `length` in tokens, and whether it `ended` before the limit.
         return_confidence: adds `confidence`, from 0 to 1, and `confidence_kind`. A "probability" is the chance that
             the caption scores a CIDEr-D of 50 or more. A "ranking" only orders captions.
+        return_likely_words: adds `likely_words`, the probabilities of the words that the input calls for most.
         return_tags: adds `tokens` and their `tags` (MLAIC).
         return_objects: adds `objects`, each category's probability, highest first (MLAIC).
         return_attention: adds `tokens` and `attention`, an array of (tokens, rows, columns), or for stored features
@@ -59,7 +60,8 @@ class CaptioningPipeline(Pipeline):
         options = {**(generate_kwargs or {}), **options}
         for name in DETAILS:
             if options.get(name) and name not in self.predictor.details:
-                raise ValueError(f"{name} needs an MLAIC model that was trained with that task, and no ensemble.")
+                needed = "with likely words" if name == "return_likely_words" else "as MLAIC, with that task"
+                raise ValueError(f"{name} needs a model that was trained {needed}, and no ensemble.")
         if options.get("return_confidence"):
             self.predictor.confidence_kind()  # Refuses a model that has none.
         return {}, options, {}

@@ -22,7 +22,7 @@ from .vision import masked_mean
 
 logger = logging.getLogger(__name__)
 
-DETAILS = ("return_tags", "return_objects", "return_attention")
+DETAILS = ("return_tags", "return_objects", "return_attention", "return_likely_words")
 _BEAMS, _MOST_NATS_BEHIND = 8, 5  # A caption that is less likely than that may invent the fact.
 # Up to the last end of a sentence, or of a line that is no heading. The number of a list's item ends neither.
 _WHOLE_SENTENCES = re.compile(r"""(?s).*(?:(?<!\n\d)(?<!\n\d\d)[.!?]["”')*]*(?!\S)|[。！？]|[^:\s](?<!:\*\*)(?=\n))""")
@@ -177,9 +177,12 @@ class CaptionerPredictor(Predictor):
         self.context_columns = self.processor.context_columns or ()
         if model.is_pretrained:  # Each sample costs as much as a hundred of an LSTM's.
             self.confidence_samples = 8
-        offered = [getattr(model.config, name, None) for name in ("tag_names", "object_names")]
-        offered.append(getattr(model, "explain", None))
-        self.details = [name for name, is_offered in zip(DETAILS, offered, strict=True) if is_offered]
+
+    @property
+    def details(self) -> Sequence[str]:  # type: ignore[override]
+        offered = [getattr(self.model.config, name, None) for name in ("tag_names", "object_names")]
+        offered += [getattr(self.model, name, None) for name in ("explain", "likely_words")]
+        return [name for name, is_offered in zip(DETAILS, offered, strict=True) if is_offered]
 
     def read(self, source: Any) -> Any:
         return self.processor.read(source)
@@ -210,9 +213,17 @@ class CaptionerPredictor(Predictor):
         ended, tokens = (words == self.model.config.eos_token_id).any(1), text_tokens(self.model, words)
         texts = self.processor.with_slots_filled(self.processor.texts(words), inputs.get("context_ids"))
         written = by_input(count, texts, output.sequences_scores, tokens, ended)
-        if asked:
-            self._add_details(written, inputs, output, asked)
+        if "return_likely_words" in asked:
+            self._add_likely_words(written, inputs)
+        if of_tokens := asked - {"return_likely_words"}:
+            self._add_details(written, inputs, output, of_tokens)
         return written
+
+    def _add_likely_words(self, written: list[list[Caption]], inputs: Tensors) -> None:
+        pooled = self.model.word_features(inputs["features"], inputs.get("feature_mask"))
+        for captions, words in zip(written, self.model.likely_words.named(pooled), strict=True):
+            for caption in captions:
+                caption.details["likely_words"] = words
 
     def _write_around_blanks(self, inputs: Tensors, output: Any, steps: int) -> None:
         """A few examples do not teach a model to drop "made of" with a blank material, but do make that a runner-up."""

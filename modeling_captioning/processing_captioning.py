@@ -182,9 +182,11 @@ class CaptioningProcessor(ProcessorMixin):
     def context_ids(self, facts: Any) -> list[int]:
         if not self.context_columns:
             raise ValueError("This model was trained without --context-column, and reads no facts. Leave them out.")
-        # The tokenizer would strip a last line break, which parts the facts from the prompt.
-        line_break = self.tokenizer.convert_tokens_to_ids("Ċ")
-        return [*self.token_ids([context_text(facts_of(self.context_columns, facts))])[0], line_break]
+        return [*self.token_ids([context_text(facts_of(self.context_columns, facts))])[0], self.line_break_id()]
+
+    def line_break_id(self) -> int:
+        """It parts what a model is told from its prompt. The tokenizer would strip it from the end of a text."""
+        return self.tokenizer.convert_tokens_to_ids("Ċ")
 
     def with_slots(self, captions: Sequence[str], facts: Any) -> list[str]:
         """One input's captions, as the model learns to write them."""
@@ -242,6 +244,11 @@ class CaptioningProcessor(ProcessorMixin):
             encoding.ids for encoding in self._backend().encode_batch_fast(list(captions), add_special_tokens=False)
         ]
 
+    def tokens_with_ends(self, caption: str) -> list[tuple[int, int]]:
+        """Each token, and the place in the caption before which it ends."""
+        encoding = self._backend().encode(caption, add_special_tokens=False)
+        return [(token, end) for token, (_, end) in zip(encoding.ids, encoding.offsets, strict=True)]
+
     def labels(self, captions: Sequence[str]) -> list[list[int]]:
         """Each caption's tokens and the end token. A caption that is cut has none: it does not end there."""
         limit, end = self.max_caption_length, [self.tokenizer.eos_token_id]
@@ -253,8 +260,7 @@ class CaptioningProcessor(ProcessorMixin):
         if len(words) != len(word_tags):
             raise ValueError(f"The caption {caption!r} has {len(words)} words but {len(word_tags)} tags.")
         tag_at = {place: tag for span, tag in zip(words, word_tags, strict=True) for place in range(*span)}
-        spans = self._backend().encode(caption, add_special_tokens=False).offsets
-        return [tag_at.get(end - 1, "") for _, end in spans]
+        return [tag_at.get(end - 1, "") for _, end in self.tokens_with_ends(caption)]
 
     def _backend(self) -> Any:
         backend = self.tokenizer.backend_tokenizer

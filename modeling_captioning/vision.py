@@ -110,6 +110,11 @@ class VisionEncoder(nn.Module):
             _FROZEN[self] = (stamp, self._frozen_copy())
         return _FROZEN[self][1]
 
+    def drop_fast_copies(self) -> None:
+        """Frees their memory. They are made again if they are needed."""
+        for encoder in self.modules():
+            _FROZEN.pop(encoder, None)
+
     def _is_frozen_on_cpu(self) -> bool:
         weights = list(self.backbone.parameters())
         return suits(weights[0]) and not any(weight.requires_grad for weight in weights)

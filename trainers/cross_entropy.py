@@ -146,7 +146,7 @@ class CaptionTrainer(ValidatingTrainer):
             self._training_rows.report_lost_text()
         if self.args.chooses_workers:
             self.args.dataloader_num_workers = workers_for(self._training_rows, self.args.device)
-        self._examples = self._training_examples()
+        self._examples, self._is_first_step = self._training_examples(), True
         return self._get_dataloader(
             self._examples, "Training", self._train_batch_size, self._get_train_sampler, is_training=True
         )
@@ -169,6 +169,9 @@ class CaptionTrainer(ValidatingTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         """Also returns a process's mean share of the step's weight, so that split batches equal one large one."""
+        if self._is_first_step and self.learns_from_inputs:
+            self.adapter.fit_likely_words(self._training_rows)
+        self._is_first_step = False
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         weight = torch.tensor(float(sum(map(self._weight_in_step, batches))), device=device)
         return batches, self.accelerator.reduce(weight, "mean") if self.args.average_tokens_across_devices else weight

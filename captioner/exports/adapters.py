@@ -10,10 +10,11 @@ from transformers import AutoProcessor, GenerationConfig
 from modeling_captioning.backbones import quiet_loading
 from modeling_captioning.hub_download import pinned
 from modeling_captioning.layers_llama import LORA_SCALE
-from modeling_captioning.model_folder import follow_umask
+from modeling_captioning.likely_words import PROMPT_TOKENS
+from modeling_captioning.model_folder import WORDS_NAME, follow_umask
 from modeling_captioning.modeling_vlm import VlmCaptionerForConditionalGeneration
 
-USAGE = """These adapters are Activated LoRA, which must be loaded by `PeftModel` and cannot be merged.
+_USAGE = """These adapters are Activated LoRA, which must be loaded by `PeftModel` and cannot be merged.
 
 ```python
 import peft
@@ -26,18 +27,53 @@ base = config.base_model_name_or_path.rpartition(" (")[0]
 model = transformers.AutoModelForImageTextToText.from_pretrained(base, revision=config.revision, dtype="float32")
 model = peft.PeftModel.from_pretrained(model, folder)
 processor = transformers.AutoProcessor.from_pretrained(folder)
-request = [{"role": "user", "content": [{"type": "image", "image": picture}]}]
-inputs = processor.apply_chat_template(
+request = [{{"role": "user", "content": [{{"type": "image", "image": picture}}]}}]
+options = {{"generation_config": transformers.GenerationConfig.from_pretrained(folder)}}
+{likely_words}inputs = processor.apply_chat_template(
     request, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
 )
-tokens = model.generate(**inputs, generation_config=transformers.GenerationConfig.from_pretrained(folder))
-print(processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())
+length = inputs["input_ids"].shape[1]
+tokens = model.generate(**inputs, **options)
+print(processor.decode(tokens[0, length:], skip_special_tokens=True).strip())
 ```
 
 The chat template holds the prompt. The card below is of the source model."""
 
+_LIKELY_WORDS = """
+# A classifier on a second tower tells which words the picture calls for.
+import safetensors.torch
+import torch
+from torch.nn.functional import interpolate, normalize
+
+words = safetensors.torch.load_file(f"{{folder}}/{file}")
+tower = transformers.SiglipVisionModel.from_pretrained({tower}, revision={revision}, dtype="bfloat16").float()
+pixels = processor.image_processor(picture, return_tensors="pt")["pixel_values"][0]
+with torch.no_grad():
+    pooled = tower(interpolate(pixels, tower.config.image_size, mode="bicubic", antialias=True)).pooler_output
+chances = (normalize(normalize(pooled) - words["centre"])[0] @ words["weight"].T + words["bias"]).sigmoid()
+
+# They go into the prompt, and raise the logits of those that the caption still lacks.
+listed = words["spellings"][(chances - words["frequency"]).argsort(descending=True)].repeat({tokens}, 1)
+request[0]["content"].append({{"type": "text", "text": processor.decode(listed[listed >= 0][:{tokens}])}})
+first = words["first_tokens"]
+gate = words["gate_weight"] * (chances / words["frequency"]).log()[words["word_of_first_token"]]
+options["logits_processor"] = [
+    lambda ids, logits: logits.index_add(1, first, gate * ~torch.isin(first, ids[0, length:])[None])
+]
+
+"""
+_NEEDS_WORDS = "These adapters need the likely words of a picture as text. README.md has the lines that give them."
+
 _PARTS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 _BICUBIC = 3
+
+
+def usage_of(model: Any) -> str:
+    if model.likely_words is None:
+        return _USAGE.format(likely_words="")
+    tower = model.config.word_tower_name
+    names = {"tower": ascii(tower), "revision": ascii(pinned(tower)["revision"])}
+    return _USAGE.format(likely_words=_LIKELY_WORDS.format(file=WORDS_NAME, tokens=PROMPT_TOKENS, **names))
 
 
 def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: Path) -> None:
@@ -47,9 +83,11 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
     if model.config.train_backbone or processor.image_size != config.vision_config.image_size:
         raise ValueError("Adapters cannot hold a trained vision tower or another --image-size. Leave out --peft.")
     if options["num_beams"] > 1:
-        raise ValueError("peft has no beam search for these adapters. Add --num-beams 1.")
+        raise ValueError("peft has no beam search for these adapters. Leave out --num-beams.")
     base = pinned(config.backbone_name, revision=config.backbone_revision)
     _write_processor(config, base, folder)
+    if words := model.stored_likely_words():
+        (folder / WORDS_NAME).write_bytes(words)
     GenerationConfig(
         **{name: options[name] for name in ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size")},
         suppress_tokens=[*config.banned_token_ids, *(options["suppress_tokens"] or [])],
@@ -92,8 +130,16 @@ def _write_processor(config: Any, base: dict[str, Any], folder: Path) -> None:
             f"Adapters need their base model, {config.backbone_name}, which cannot be loaded: "
             f"{str(error).strip().splitlines()[0]}"
         ) from error
-    # The processor itself puts the picture's marks around <image>. As a literal, the prompt is never read as Jinja.
-    after = published.tokenizer.decode(config.tokens_after_picture[1:], clean_up_tokenization_spaces=False)
-    literal = json.dumps(f"<|im_start|>User:<image>{after}", ensure_ascii=False)
-    published.chat_template = "{{ " + literal + " }}"
+
+    def literal(tokens: list[int]) -> str:
+        """So that the prompt is never read as Jinja."""
+        text = published.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+
+    template = "<|im_start|>User:<image>"  # The processor itself puts the picture's marks around <image>.
+    if config.has_likely_words:
+        opening, closing = map(literal, config.tokens_around_words)
+        words = "{{ messages[0].content[-1].text or raise_exception(" + json.dumps(_NEEDS_WORDS) + ") }}"
+        template += opening + words + closing
+    published.chat_template = template + literal(config.tokens_after_picture[1:])
     published.save_pretrained(folder)

@@ -21,7 +21,7 @@ from PIL import Image
 
 from modeling_captioning.media import MEDIA_SUFFIXES, read_frames
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Captioner:
@@ -34,10 +34,9 @@ class Captioner:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or cores(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        names = ["encoder", "decoder", *["motion"] * self.settings["sees_motion"]]
         self.graphs = {
             name: onnxruntime.InferenceSession(Path(folder, f"{name}.onnx"), options, ["CPUExecutionProvider"])
-            for name in names
+            for name in self.settings["graphs"]
         }
 
     def __call__(self, source: Any) -> str:
@@ -73,6 +72,8 @@ class Captioner:
             return self.graphs["encoder"].run(None, {"pixels": frame[None]})[0]
 
         pixels = self.pixels(source)
+        if self.settings["reads_middle_frame"]:
+            return self._with_word_feature(features_of(pixels[len(pixels) // 2]), pixels)
         frames = np.array(list(map(features_of, pixels)))
         mean, half = frames.mean(0), len(frames) // 2
         if not (half and "motion" in self.graphs):
@@ -80,6 +81,14 @@ class Captioner:
         close_up, flow = self.graphs["motion"].run(None, {"frames": pixels[None]})
         trend = frames[-half:].mean(0) - frames[:half].mean(0)
         return np.concatenate([mean, features_of(close_up[0]) - mean, trend, flow], 1)
+
+    def _with_word_feature(self, tokens: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """The likely words come from all frames. Their feature is dealt out over the tokens, (1, tokens, channels)."""
+        if "words" not in self.graphs:
+            return tokens
+        pooled = np.mean([self.graphs["words"].run(None, {"pixels": frame[None]})[0][0] for frame in pixels], 0)
+        dealt_out = np.pad(pooled, (0, -len(pooled) % tokens.shape[1])).reshape(1, tokens.shape[1], -1)
+        return np.concatenate([tokens, dealt_out], 2)
 
     def describe(self, features: np.ndarray) -> str:
         (tokens,) = self.graphs["decoder"].run(["tokens"], {"features": features, "with_confidence": np.array(False)})

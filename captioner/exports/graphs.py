@@ -24,6 +24,8 @@ class _Part(nn.Module):
 
 class _Encoder(_Part):
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.model.is_pretrained:
+            return self.model.encoder.tokens_of(pixels).half().float()  # Rounded, as `encode` does.
         return self.model.encode(pixels)[..., : self.model.config.feature_size].float()  # A picture has no motion.
 
 
@@ -64,6 +66,11 @@ def _first_state(model: Captioner, features: Tensor) -> dict[str, Tensor]:
 def encoder_graph(model: Captioner, image_size: int, keeps_shape: bool) -> onnx.ModelProto:
     sides = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}] if keeps_shape else None
     return traced(_Encoder(model), {"pixels": torch.zeros(1, 3, image_size, image_size)}, ["features"], sides)
+
+
+@torch.no_grad()
+def word_tower_graph(model: Captioner, image_size: int) -> onnx.ModelProto:
+    return traced(model.encoder.word_tower, {"pixels": torch.zeros(1, 3, image_size, image_size)}, ["features"])
 
 
 def motion_graph(frames: int, image_size: int) -> onnx.ModelProto:

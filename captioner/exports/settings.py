@@ -29,12 +29,14 @@ def write_script(folder: Path) -> None:
 
 
 def write_settings(predictor: Any, folder: Path) -> None:
+    """Into a folder that holds the graphs."""
     config, processor = predictor.model.config, predictor.processor
     settings = {
         "format_version": caption.FORMAT_VERSION,
         **processor.pixel_settings(),
         "channels": config.encoded_size,
-        "sees_motion": getattr(config, "sees_motion", False) and processor.num_frames > 1,
+        "graphs": sorted(file.stem for file in folder.glob("*.onnx")),
+        "reads_middle_frame": predictor.model.is_pretrained,
         "confidence_kind": None if predictor.ngram_frequencies() is None else predictor.confidence_kind(),
     }
     (folder / "export.json").write_text(json.dumps(settings | _spelling(processor)), encoding="utf-8")

@@ -52,7 +52,7 @@ class CaptionOptions(ModelOptions):
     caption_extension: str | None = _writing(None, "for --sidecar, in place of .txt; other kinds are left alone", "EXT")
     xmp: bool = _writing(False, "describe each picture that has no description, in an XMP sidecar")
     adobe_names: bool = _writing(False, "for --xmp, name a new sidecar photo.xmp, and not photo.jpg.xmp")
-    explain: Path | None = _writing(None, "draw where the model looked for each word", "DIR")
+    explain: Path | None = _writing(None, "draw each input's likely words, or where MLAIC looked", "DIR")
     resume: bool = _writing(False, "keep what is written, and caption the rest with the same model")
     overwrite: bool = _writing(False, "replace what is written")
 

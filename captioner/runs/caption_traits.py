@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import mean
+from itertools import chain, pairwise
 from typing import TypeVar
 
 import regex
 from datasets import Dataset
 
-from caption_metrics import DocumentFrequencies, score
-from caption_metrics.tokenizers import MAX_CAPTION_LENGTH, TYPED_TOKEN, as_typed
+from caption_metrics import score
+from caption_metrics.tokenizers import TYPED_TOKEN, as_typed
 from dataset_scripts.model_captions import all_captions
 from modeling_captioning import bundled
 from modeling_captioning.words import split_words
@@ -18,6 +18,7 @@ _CAPTIONS_READ = 2000
 _CAPTIONS_COMPARED = 60
 _LEAST_KNOWN_SHARE = 0.45
 _CODE = regex.compile(r"[\p{N}_#@|/()\[\]{}]|\p{Lu}{2}")
+_INNER_CAPITAL = regex.compile(r"[\p{L},] \p{Lu}")
 _CODED_SHARE = 0.3
 _NEARLY_ALL = 0.9
 _FORM_SHARE = 0.3
@@ -53,17 +54,17 @@ def follows_form(captions: Sequence[str]) -> bool:
     return len(counted) > 1 and len(telling) > 1 and sum(shared.values()) >= _FORM_SHARE * holders.total()
 
 
-def likeness_to_nearest(captions: Sequence[str]) -> float:
-    """The mean CIDEr-D of each caption against the one most like it, in a sample."""
-    sample = [caption[:MAX_CAPTION_LENGTH] for caption in spread(captions, _CAPTIONS_COMPARED)]
-    if (count := len(sample)) < 2:
-        return 0.0
-    frequencies = DocumentFrequencies.from_references([[caption] for caption in sample], "words")
-    captions = [caption for caption in sample for _ in sample[1:]]
-    others = [[other] for row in range(count) for other in sample[:row] + sample[row + 1 :]]
-    found = score(captions, others, "cider_d", document_frequencies=frequencies, per_item=True)
-    scores = found["per_item"]["cider_d"]
-    return mean(max(scores[start : start + count - 1]) for start in range(0, len(scores), count - 1))
+def must_be_spelt(captions: Sequence[str]) -> bool:
+    """Whether they follow a form, hold codes, or mostly have a capital inside a sentence, as names and titles do."""
+    with_names = sum(bool(_INNER_CAPITAL.search(caption)) for caption in captions)
+    return 2 * with_names > len(captions) or holds_codes(captions) or follows_form(captions)
+
+
+def repeat_each_other(captions: Sequence[str]) -> bool:
+    """Whether most pairs of neighbouring words are in another caption too. A sample keeps the data's size out of it."""
+    pairs = [set(pairwise(split_words(caption))) for caption in spread(captions, _CAPTIONS_COMPARED)]
+    holders = Counter(chain(*pairs))
+    return 2 * sum(count for count in holders.values() if count > 1) > holders.total()
 
 
 def overlap_as_typed(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:

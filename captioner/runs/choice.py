@@ -8,7 +8,7 @@ import yaml
 from datasets import DatasetDict
 from transformers import PreTrainedConfig
 
-from captioner.runs.caption_traits import first_captions, follows_form, is_foreign_text
+from captioner.runs.caption_traits import first_captions, follows_form, is_foreign_text, must_be_spelt
 from captioner.runs.media_traits import has_ordered_frames, has_several_frames
 from captioner.runs.picking import pick_start
 from captioner.runs.settings import BUNDLED, DEFAULT_RL, STOCK, VLM, Layer, Settings, merged
@@ -33,7 +33,7 @@ _ENOUGH_FOR_A_LANGUAGE = 2000  # captions
 _FEWEST_FOR_RL = 100  # inputs
 # A new model works these out from its backbone and its vocabulary.
 _DERIVED = ("format_version", "stored_features", "feature_size", "grid_size", "pooling", "vocab_size")
-_SET_BY_FLAGS = ("train_backbone", "sees_motion")
+_SET_BY_FLAGS = ("train_backbone", "sees_motion", "has_likely_words")
 
 
 def choose_start(given: UserSettings, data: DatasetDict, tells_time: bool = True) -> Layer:
@@ -54,6 +54,9 @@ def choose_start(given: UserSettings, data: DatasetDict, tells_time: bool = True
         return merged(_new_model(values, data, "new"), {"keep_style": False})
     if "text" in data:
         logger.info("Starting from the bundled model, which can learn from sentences without pictures.")
+        return _going_on_from(BUNDLED, values, data)
+    if "motion" in values and not values.get("teacher"):
+        logger.info("Starting from the bundled model, since --motion and --no-motion are its settings.")
         return _going_on_from(BUNDLED, values, data)
     if values.get("teacher"):
         logger.info("Starting from the bundled model, since a student should be fast. --model vlm starts from SmolVLM.")
@@ -85,7 +88,7 @@ def _new_model(values: Layer, data: DatasetDict, start: str | None = None) -> La
     name = values.get("model", Settings.model)
     model_class = ARCHITECTURES[name]
     if name == VLM:  # Its sizes are those of the published model.
-        start_model = {"model": VLM, "backbone": modeling_vlm.DEFAULT_VLM, "decoding": model_class.default_decoding}
+        start_model = {"model": VLM, "backbone": modeling_vlm.DEFAULT_VLM, "decoding": _vlm_decoding(data)}
         return merged(_vlm_defaults(data), start_model)
     recipe = in_sections(checked(model_class.default_recipe))
     if values["decoding"]:  # Two ways to decode do not mix.
@@ -166,6 +169,12 @@ def _vlm_defaults(data: DatasetDict) -> Layer:
     # Facts must be copied to the letter too.
     has_form = bool(context_columns(data)) or ("train" in data and follows_form(first_captions(data["train"])))
     return merged(_stage_defaults("lora"), _start_file("vlm"), _start_file("vlm-form") if has_form else {})
+
+
+def _vlm_decoding(data: DatasetDict) -> Layer:
+    """Consensus doubles the time of a search. It pays for titles, whose rare names a search would risk."""
+    has_titles = "train" in data and must_be_spelt(first_captions(data["train"]))
+    return {"num_beams": 4, "length_penalty": 1.0, **({"consensus_samples": 8} if has_titles else {})}
 
 
 def _stage_defaults(kind: str) -> Layer:

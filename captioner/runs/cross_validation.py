@@ -31,7 +31,7 @@ from dataset_scripts.model_captions import as_targets
 from modeling_captioning.confidence import FEWEST_FOR_PROBABILITY, Signals
 from trainers import CaptionTrainer, CaptionTrainingArguments
 from trainers.adapters.base import Adapter
-from trainers.calibration import Trial, fit_calibration, signals_without_samples, spread_of, try_out
+from trainers.calibration import Trial, fit_calibration, in_batches, signals_without_samples, spread_of, try_out
 from trainers.copying import copied_captions
 from trainers.deciding_metric import CIDER_AND_ROUGE, WITH_FACTS
 from trainers.resumable import checkpoints_in
@@ -40,6 +40,7 @@ from trainers.validation import Validation
 
 Record = dict[str, Any]
 _VALIDATION_SHARE = 0.25  # Of all steps, between two validations.
+_FEWEST_TO_STOP = 25  # inputs
 
 
 class CrossValidation:
@@ -72,6 +73,7 @@ class CrossValidation:
         self._start, self._temperature = adapter.trained_weights(), adapter.temperature
         self._steps_per_epoch = steps_per_epoch(args, self.objective, all_rows)
         self.steps = total_steps(args, self.objective, all_rows)
+        self._decoded: dict[int, Validation] = {}
         self.facts = facts_of(self.scored, plan.data["train"])
         # Now, while a backbone that is trained has seen none of the folds.
         self._copied: list[str] = earlier._copied if earlier else self._in_order(list(map(self._copy, self.folds)))
@@ -80,23 +82,55 @@ class CrossValidation:
         """Trains the folds, and picks the number of steps."""
         finished = len(list(self._folder.glob("fold-*/captions.json")))
         current_display().count_steps(finished * self.steps, skipped=True)
-        by_fold = self._for_each_fold("captions.json", self._train_fold)
-        references = self.scored["captions"][:]
+        references, by_fold, last = self.scored["captions"][:], [], self.steps
         self._tokenizer = choose_tokenizer(self.args.scoring_tokenizer, list(chain(*references)))
+        for fold in range(len(self.folds)):
+            by_fold.append(done_once(self._fold_folder(fold) / "captions.json", partial(self._train_fold, fold, last)))
+            last = self._last_promising(by_fold, last)
         # Each input's caption at each step, from the model that had not seen it.
-        self._found = {int(step): Validation(self._in_order([fold[step] for fold in by_fold])) for step in by_fold[0]}
+        tried = [step for step in by_fold[0] if int(step) <= last]
+        self._found = {int(step): Validation(self._in_order([fold[step] for fold in by_fold])) for step in tried}
         merits = {step: merits_of(one, references, self.facts, self._tokenizer) for step, one in self._found.items()}
         # A second round goes on from weights that have already proved themselves, and risks little.
         self.step = _best_step(merits, standard_errors=0 if self._earlier else 1)
+        if self.adapter.searches_slowly():
+            # The published model decodes greedily, and a model of the user's as it was saved.
+            for step in sorted({self.step, *([0] if self._earlier_record["stages"] else [])}):
+                by_fold = self._for_each_fold(f"decoded-{step}.json", partial(self._decode, step))
+                self._decoded[step] = Validation(self._in_order(by_fold))
+                self._decoded[step].score_captions(references, self.facts, self._tokenizer, None)
+
+    def _last_promising(self, by_fold: list[dict[str, list[str]]], last: int) -> int:
+        """A pretrained model is slow to train, so the next fold leaves out late steps that have clearly lost."""
+        rows = list(chain(*self.plan.fold_rows[: len(by_fold)]))
+        if self.adapter.start == "scratch" or len(rows) < _FEWEST_TO_STOP or len(by_fold) == len(self.folds):
+            return last
+        scored = self.scored.select(rows)
+        facts, merits = facts_of(scored, self.plan.data["train"]), {}
+        for step in (step for step in by_fold[0] if 0 < int(step) <= last):
+            found = Validation([caption for fold in by_fold for caption in fold[step]])
+            merits[int(step)] = merits_of(found, scored["captions"][:], facts, self._tokenizer)
+        best = max(merits.values(), key=np.mean)
+        return max(step for step, own in merits.items() if (best - own).mean() <= standard_error(best - own))
+
+    def _decode(self, step: int, fold: int) -> list[str]:
+        current_display().part = f"Captioning as the saved model will, fold {fold + 1} of {len(self.folds)}"
+        load_weights(self.adapter, self._fold_folder(fold) / f"step-{step}.safetensors")
+        rows, size = self.adapter.encode(self.folds[fold].validation), self.args.per_device_eval_batch_size
+        return list(chain(*in_batches(self.adapter, rows, range(len(rows)), self.adapter.caption, size)))
+
+    def _at(self, step: int) -> Validation:
+        """As the saved model would decode. Steps are compared by greedy captions where those are far quicker."""
+        return self._decoded.get(step) or self._found[step]
 
     @property
     def chosen(self) -> Validation:
-        return self._found[self.step]
+        return self._at(self.step)
 
     @property
     def captions_before(self) -> list[str]:
         """By the model that the run started from."""
-        return self._earlier.captions_before if self._earlier else self._found[0].captions
+        return self._earlier.captions_before if self._earlier else self._at(0).captions
 
     def use_model_of(self, fold: int) -> None:
         load_weights(self.adapter, self._fold_folder(fold) / f"step-{self.step}.safetensors")
@@ -138,14 +172,15 @@ class CrossValidation:
         train, validation = map(self.adapter.encode, fold)
         return copied_captions(self.adapter, fold.train, train, validation, examples_read=len(train))
 
-    def _train_fold(self, fold: int) -> dict[int, list[str]]:
-        """The captions of the fold's inputs, by step."""
+    def _train_fold(self, fold: int, last: int) -> dict[int, list[str]]:
+        """The captions of the fold's inputs, by step. Its schedule is the same whichever step is its `last`."""
         current_display().part = f"Cross-validation, fold {fold + 1} of {len(self.folds)}"
         folder = self._fold_folder(fold)
 
         def keep_step(prediction: Any) -> dict[str, float]:
             save_weights(self.adapter, folder / f"step-{trainer.state.global_step}.safetensors")
             write_json(folder / f"step-{trainer.state.global_step}.json", prediction.predictions)
+            trainer.control.should_training_stop |= trainer.state.global_step >= last
             return {}
 
         self._go_back_to_start(fold)
@@ -154,7 +189,9 @@ class CrossValidation:
         args.report_to, args.logging_strategy = [], IntervalStrategy.NO
         trainer = trainer_for("xe", self.adapter, args, Fold(train, validation), compute_metrics=keep_step)
         trainer.calibrates = trainer.reports_lost_text = False
-        train_to_end(trainer)
+        with self.adapter.decoding_quickly():
+            train_to_end(trainer)
+        current_display().count_steps(self.steps - last, skipped=True)
         captions = {int(file.stem[5:]): json.loads(file.read_bytes()) for file in folder.glob("step-*.json")}
         return dict(sorted(captions.items()))
 
@@ -201,7 +238,7 @@ class CrossValidation:
         return args
 
     def _record(self, history: list[Record]) -> Record:
-        summary = validation_summary(self.step, self.chosen, validation_summary(0, self._found[0], {}))
+        summary = validation_summary(self.step, self.chosen, validation_summary(0, self._at(0), {}))
         copied = Validation(self._copied)
         copied.score_captions(self.scored["captions"][:], self.facts, self._tokenizer, None)
         summary = against_copying(summary, copied)

@@ -26,6 +26,7 @@ from dataset_scripts.selection import keep_captions, keep_inputs, split_off
 from dataset_scripts.tables.names import some
 from trainers.adapters.base import Adapter
 from trainers.adapters.rows import with_captions
+from trainers.likely_words import examples_in
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,13 @@ class Plan:
     Attributes:
         data: `train`, and any of `validation`, `uncaptioned` and `text`.
         fold_rows: For cross-validation, the rows of `train` that each fold validates on. They come first in it.
+        labelled: The inputs that have no caption, but labels or columns that captions name.
         facts: What the training record says of all this.
     """
 
     data: DatasetDict
     fold_rows: list[list[int]] = field(default_factory=list)
+    labelled: Dataset | None = None
     facts: Facts = field(default_factory=lambda: {"held_out": 0, "skipped": {}})
 
     @property
@@ -69,6 +72,7 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
         return Plan(data)
     texts, uncaptioned = data.get("text"), data.get("uncaptioned") if _learns_uncaptioned(settings) else None
     left_alone = 0 if uncaptioned else len(data.get("uncaptioned", ()))
+    labelled = _with_labels(data["uncaptioned"]) if "uncaptioned" in data else None
     data = DatasetDict({split: rows for split, rows in data.items() if split not in ("text", "uncaptioned")})
     if not settings.checks_facts:
         data = DatasetDict({split: without_attributes(rows) for split, rows in data.items()})
@@ -91,7 +95,7 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
         plan = _with_references(data, settings, seen, earlier_run)
     if (settings.folds or 1) > 1 and not plan.fold_rows:
         raise ValueError("--folds needs people's captions, and data with no validation split. Leave it out.")
-    plan.facts["skipped"] = skipped
+    plan.facts["skipped"], plan.labelled = skipped, labelled
     if settings.model == "mlaic":
         plan.data, task_facts = add_task_labels(plan.data, settings, start, earlier_run)
         plan.facts |= task_facts
@@ -104,10 +108,14 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
         )
         plan.data["uncaptioned"] = uncaptioned
     elif left_alone and settings.uncaptioned is None and "xe" in settings.stages:
-        logger.info("%d inputs have no caption, and are not used. --uncaptioned N learns from N of them.", left_alone)
+        logger.info("%d inputs have no caption. --uncaptioned N has the model label N and learn them.", left_alone)
     if texts:
         plan.data["text"] = _without_pictures(texts, pictured)
     return plan
+
+
+def _with_labels(rows: Dataset) -> Dataset:
+    return rows.select([row for row, example in enumerate(examples_in(rows, [[]] * len(rows))) if example.labels])
 
 
 def _learns_uncaptioned(settings: Settings) -> bool:

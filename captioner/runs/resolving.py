@@ -105,9 +105,13 @@ def _refuse_other_start(settings: Settings, base: Layer, flags: Layer) -> None:
 
 def _refuse_unused_flags(settings: Settings, flags: Layer) -> None:
     is_stock, is_vlm = settings.model == STOCK, settings.model == VLM
+    reads_one_frame = is_vlm and bool(not settings.likely_words or settings.train_backbone)
     unused = [
         (is_vlm, _WORD_MODELS_ONLY, "SmolVLM reads a square and spells any text, so it needs --init bundled"),
-        (is_vlm and settings.num_frames != 1, ["num_frames"], "SmolVLM reads one frame, so it needs --init bundled"),
+        (reads_one_frame and settings.num_frames != 1, ["num_frames"], "without likely words, SmolVLM reads one frame"),
+        (is_stock, ["likely_words"], "it needs one of this package's own models"),
+        (bool(settings.likely_words and settings.train_backbone), ["likely_words"], "it needs a frozen backbone"),
+        (bool(settings.likely_words) and "xe" not in settings.stages, ["likely_words"], "it needs an XE stage"),
         (settings.model != "lstm", ["motion"], "it needs --init bundled, or --model lstm"),
         (is_vlm and bool(settings.init), [*VLM_SETTINGS, "image_size"], "the starting model brings its own"),
         (not (is_stock or is_vlm), VLM_SETTINGS, "it needs --model vlm, or a model of transformers as --init"),

@@ -18,7 +18,7 @@ from captioner.runs.folder import RunFolder
 from captioner.runs.hub import RunRepository
 from captioner.runs.plan import Plan, make_plan
 from captioner.runs.resolving import resolve_settings
-from captioner.runs.settings import BUNDLED, Settings
+from captioner.runs.settings import BUNDLED, VLM, Layer, Settings, merged
 from captioner.runs.stage_runner import StageRunner
 from captioner.runs.stages import stage_arguments
 from captioner.runs.start import load_start, new_model, with_context
@@ -29,8 +29,11 @@ from captioner.runs.wording import fit_wording
 from modeling_captioning.devices import describe_device
 from trainers import CaptionTrainingArguments
 from trainers.adapters.base import Adapter
+from trainers.machine import memory_of
 
 logger = logging.getLogger(__name__)
+
+_LEAST_GPU_MEMORY = 6 * 2**30
 
 
 def run_training(
@@ -96,6 +99,7 @@ def _prepared(
 ) -> tuple[Settings, dict[str, CaptionTrainingArguments], Plan, Adapter]:
     """The settings, each stage's arguments, the plan and the starting model. It writes nothing."""
     base = begun["settings"] if begun else choose_start(given, data)
+    base = merged(base, _cpu_if_gpu_is_too_small(base))
     settings = resolve_settings(given, base, data, has_recipe=bool(begun and holds_recipe(begun, given)))
     folder.refuse_other_run(stored_run(settings, given))
     stages = [name for name in settings.stages if name != "xe" or warm_up is None]
@@ -108,6 +112,17 @@ def _prepared(
     if pushes:
         model.require_pushable()
     return settings, arguments, plan, model
+
+
+def _cpu_if_gpu_is_too_small(base: Layer) -> Layer:
+    """The same model in more time is better than a weaker model. Processes that have joined cannot move."""
+    processes = PartialState()
+    if base["model"] != VLM or processes.device.type == "cpu" or processes.num_processes > 1:
+        return {}
+    if memory_of(processes.device) >= _LEAST_GPU_MEMORY:
+        return {}
+    logger.warning("SmolVLM needs a GPU with %d GB of memory, so it trains on the CPU.", _LEAST_GPU_MEMORY >> 30)
+    return {"xe": {"use_cpu": True}, "rl": {"use_cpu": True}}
 
 
 def _joined_processes(given: UserSettings) -> PartialState:

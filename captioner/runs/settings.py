@@ -63,6 +63,9 @@ class Settings:
         "cross-validate; 1 holds a tenth out (default: 4 for XE on few inputs from a pretrained start, else 1)",
         "N",
     )
+    likely_words: bool | None = _what(
+        None, "a classifier tells the decoder which words an input calls for (default: unless you name a new model)"
+    )
     skip_unusable: bool = _what(False, "leave out files that cannot be read", negatable=True)
 
     uncaptioned: int | None = _labels("use N (default: 1,000; SmolVLM 0; a teacher all)", "N", least=0)

@@ -24,6 +24,7 @@ from captioner.runs.stages import fit_epochs_to_data, stage_arguments, total_ste
 from captioner.runs.start import load_start
 from captioner.runs.stored import StoredRun
 from captioner.runs.uncaptioned import save_labels
+from captioner.runs.word_lessons import word_lessons
 from dataset_scripts.model_captions import model_captions, with_more_rows
 from modeling_captioning.backbones import portable_name
 from trainers import CaptionTrainingArguments
@@ -48,6 +49,7 @@ class StageRunner:
         hub: RunRepository | None,
     ) -> None:
         self.model, self.plan, self.folder, self.settings, self.run, self.hub = model, plan, folder, settings, run, hub
+        self._word_lessons = word_lessons(model, plan, settings)
         self._folds: CrossValidation | None = None  # Those of XE's last round.
         self._facts = {**plan.facts, "earlier_stages": len(model.record()["stages"])}
         if "train" in plan.data and is_foreign_text(first_captions(plan.data["train"])):
@@ -88,6 +90,7 @@ class StageRunner:
 
     def _train_stage(self, objective: str, args: CaptionTrainingArguments, target: Path) -> None:
         data, teacher = self.plan.data, self.settings.teacher
+        self.model.word_lessons = self._word_lessons
         # Logs outlive the checkpoints.
         logs = os.environ.get("TENSORBOARD_LOGGING_DIR", self.folder.logs / objective)
         with patch_environment(TENSORBOARD_LOGGING_DIR=logs):

@@ -73,8 +73,16 @@ def new_model(settings: Settings, data: DatasetDict, on_cpu: bool) -> Adapter:
         raise ValueError(f"The architecture's settings are not valid: {error}") from error
     if settings.motion:
         model.see_motion()
+    _prepare_likely_words(model, settings)
     set_decoding(model, settings.decoding)
     return with_context(CaptionerAdapter(model), data)
+
+
+def _prepare_likely_words(model: Captioner, settings: Settings) -> None:
+    if settings.likely_words is False and model.likely_words is not None:
+        raise ValueError("The starting model has likely words, and needs them. Leave out --no-likely-words.")
+    if settings.likely_words and "xe" in settings.stages and not model.config.train_backbone:
+        model.see_words_with(bundled.backbone_name(), settings.num_frames)
 
 
 def with_context(adapter: Adapter, data: DatasetDict) -> Adapter:
@@ -118,6 +126,7 @@ def _adjusted(model: Captioner, settings: Settings) -> Captioner:
         model.see_motion()
     elif settings.motion is False and getattr(model.config, "sees_motion", False):
         raise ValueError("The starting model has learnt to see motion, and needs it. Leave out --no-motion.")
+    _prepare_likely_words(model, settings)
     processor = model.attached_processor()
     changes = {name: value for name in (*_PIXEL_SETTINGS, "max_caption_length") if (value := getattr(settings, name))}
     if settings.num_frames not in (None, processor.num_frames) and clip_length(model.config.vision_config):

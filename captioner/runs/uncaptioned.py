@@ -13,6 +13,7 @@ from captioner.runs.folder import beside
 from captioner.runs.settings import Layer, Settings
 from captioner.runs.teacher import SAMPLES_KEPT, teacher_captions
 from captioner.runs.validation_inputs import FEWEST_TO_VALIDATE
+from dataset_scripts.attributes import COLUMN as ATTRIBUTES
 from dataset_scripts.checking import problems_of
 from dataset_scripts.copies import without_copies_of
 from dataset_scripts.fingerprints import fingerprints_of
@@ -80,10 +81,11 @@ def with_teacher_captions(inputs: Dataset, settings: Settings) -> Dataset:
 
 
 def _with_labels_from(train: Dataset | None, inputs: Dataset) -> Dataset:
-    if not train or "objects" not in train.column_names:
-        return inputs
-    labels = dict(zip(train["file"][:], train["objects"][:], strict=True))
-    return with_column(inputs, "objects", list(map(labels.get, inputs["file"][:])), train.features["objects"])
+    for name in ("objects", ATTRIBUTES):
+        if train and name in train.column_names:
+            labels = dict(zip(train["file"][:], train[name][:], strict=True))
+            inputs = with_column(inputs, name, list(map(labels.get, inputs["file"][:])), train.features[name])
+    return inputs
 
 
 def _usable_and_unseen(inputs: Dataset, data: DatasetDict, spoken_for: set[str]) -> Dataset:

@@ -19,6 +19,8 @@ from modeling_captioning.backbones import TOKENIZER_FILES, backbone_source, quie
 from modeling_captioning.devices import wants_hub_kernels
 from modeling_captioning.frozen_backbone import frozen_copy
 from modeling_captioning.hub_download import optional_file
+from modeling_captioning.layers_linear import FEWEST_WEIGHTS
+from modeling_captioning.layers_siglip import has_bfloat16
 from modeling_captioning.onednn import suits
 
 _CACHE_VERSION = 1
@@ -28,11 +30,19 @@ _BATCH = 8
 
 def word_vectors(backbone: str, words: Sequence[str], device: Any = "cpu") -> Tensor:
     """(words, channels), each of length 1."""
-    return TextTower(backbone, device).cached(words, _PROMPT, "word")
+    return TextTower(backbone, device, may_round=True).cached(words, _PROMPT, "word")
+
+
+def has_text_tower(backbone: str) -> bool:
+    with quiet_loading():
+        config = AutoConfig.from_pretrained(backbone_source(backbone), trust_remote_code=False)
+    return isinstance(getattr(config, "text_config", None), SiglipTextConfig)
 
 
 class TextTower:
-    def __init__(self, backbone: str, device: Any = "cpu") -> None:
+    """With `may_round`, a large tower multiplies in bfloat16 where the CPU can, in half the time and memory."""
+
+    def __init__(self, backbone: str, device: Any = "cpu", may_round: bool = False) -> None:
         try:
             self._tower, self._tokenizer = _load_text_tower(backbone)
         except OSError as error:
@@ -40,12 +50,20 @@ class TextTower:
                 f"The text tower of {backbone} cannot be loaded: {str(error).splitlines()[0]} "
                 "If you have its folder, name that with --backbone."
             ) from error
-        self._device, self._digest = device, weights_digest(self._tower)
+        is_large = self._tower.config.hidden_size**2 >= FEWEST_WEIGHTS
+        self._device, self._rounds = device, may_round and is_large and device == "cpu" and has_bfloat16()
+        # Reading all of the table of tokens would take 0.8 GB, and the layers tell one tower from another.
+        self._digest = weights_digest(self._tower.encoder) + "-bfloat16" * self._rounds
         self._stores: dict[str, FeatureStore] = {}
 
     @cached_property
     def _fastest(self) -> Any:
         tower = self._tower.to(self._device)
+        if self._rounds:
+            for layer in tower.encoder.modules():
+                if isinstance(layer, torch.nn.Linear):
+                    layer.bfloat16()
+            return torch.autocast("cpu", torch.bfloat16)(tower.forward)
         return frozen_copy(tower) if suits(next(tower.parameters())) else tower
 
     @torch.no_grad()

@@ -15,7 +15,7 @@ from PIL import Image
 
 import captioner
 from dataset_scripts.cache.features import feature_store
-from modeling_captioning import VlmCaptionerForConditionalGeneration, modeling_vlm, onednn
+from modeling_captioning import VlmCaptionerForConditionalGeneration, modeling_vlm, onednn, vlm_encoder
 from modeling_captioning.vlm_source import caption_tokenizer
 
 PROMPT = 'Read {{ "the" }} label\\n.'
@@ -82,7 +82,7 @@ def test_products_in_bfloat16_barely_change_the_features_and_float32_can_be_aske
     if not onednn.is_usable():
         pytest.skip("needs oneDNN")
     for name, value in {"has_bfloat16": lambda: True, "is_always_faster": lambda: True, "FEWEST_WEIGHTS": 1}.items():
-        monkeypatch.setattr(modeling_vlm, name, value)
+        monkeypatch.setattr(vlm_encoder, name, value)
     make_vlm().save_pretrained(tmp_path)
     usual, exact = (captioner.pipeline(tmp_path, dtype=dtype) for dtype in (None, "float32"))
     pixels = usual.processor(images=shapes["test"]["file"][:2])["pixel_values"]
@@ -118,12 +118,14 @@ def test_samples_of_any_length_replay_to_their_own_scores(make_vlm, random_featu
 def test_training_reads_each_prefix_once_while_memory_lasts(make_vlm, random_features, monkeypatch):
     model, reads = make_vlm(), []
     features, labels = random_features(model, 3), torch.tensor([[20, 21, 5]] * 3)
-    expected, read = model(features=features, labels=labels).loss, model._prefix
-    monkeypatch.setattr(modeling_vlm, "_PREFIX_MEMORY", 2 * read(features[:1], []).nbytes)
-    monkeypatch.setattr(model, "_prefix", lambda *part: reads.append(1) or read(*part))
+    expected, read = model(features=features, labels=labels).loss, model._read
+    one_prefix = sum(part.nbytes for name, part in model.start(features[:1]).context.items() if "layer" in name) // 2
+    monkeypatch.setattr(modeling_vlm, "_PREFIX_MEMORY", 2 * one_prefix)
+    monkeypatch.setattr(model, "_read", lambda *part: reads.append(1) or read(*part))
     model.prepare_for_training()
-    assert all(model(features=features, labels=labels).loss.equal(expected) for _ in range(3))
-    assert len(reads) == 2 + 3
+    first, *others = (model(features=features, labels=labels).loss for _ in range(3))
+    assert all(loss.equal(first) for loss in others) and first.item() == pytest.approx(expected.item(), rel=1e-3)
+    assert len(reads) == 2 * (2 + 3)  # The picture, and then the request.
 
 
 def test_its_folder_is_small_and_loads_without_the_package(make_vlm, python, shapes, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs the command with another folder as the bundled model, on a machine that is too small for SmolVLM."""
+"""Runs the command with another folder as the bundled model, from which every run then starts."""
 
 import sys
 from pathlib import Path
@@ -8,5 +8,5 @@ from captioner.runs import picking
 from modeling_captioning import bundled
 
 bundled.FOLDER = Path(sys.argv[1])
-picking.memory_of = lambda _: 0
+picking.start_and_reason = lambda *_: ("bundled", "whatever the captions")
 sys.exit(main(sys.argv[2:]))

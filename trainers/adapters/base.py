@@ -19,8 +19,10 @@ from dataset_scripts.stored_features.locators import has_stored_features
 from model_cards.record import attach_record, record_of
 from modeling_captioning.decoding_cider import NgramFrequencies
 from modeling_captioning.decoding_state import Tensors
+from modeling_captioning.likely_words import LikelyWords
 from modeling_captioning.predictor import Predictor
 from trainers.adapters.rows import Rows
+from trainers.likely_words import WordLessons
 from trainers.text.bridge import TextBridge
 
 _NGRAM_INPUTS = 20000
@@ -45,12 +47,14 @@ class Adapter(Predictor):
         start: Names the column of defaults, such as learning rates, that suits the model: see `arguments.py`.
         calibration_inputs: The most training inputs, and validation inputs, that a trainer calibrates on.
         confidence_batch_size: The most inputs that `vectors` and `confidence` take at once.
+        word_lessons: If set, each training fits the classifier of likely words anew, at its first step.
     """
 
     start = "scratch"
     supervised_weight = 0.0
     calibration_inputs = (512, 300)
     confidence_batch_size = 16
+    word_lessons: WordLessons | None = None
 
     def to(self, device: Any) -> None:
         self.model.to(device)
@@ -90,6 +94,14 @@ class Adapter(Predictor):
     @abstractmethod
     def set_decoding(self, changes: dict[str, Any]) -> str:
         """Changes the model's generation config, and returns a phrase for it to stand beside a score."""
+
+    def searches_slowly(self) -> bool:
+        """Whether its own decoding of some captions takes longer than training on them."""
+        return False
+
+    def decoding_quickly(self) -> AbstractContextManager[Any]:
+        """While this holds, a model that searches slowly is greedy."""
+        return nullcontext()
 
     # Training
 
@@ -194,6 +206,25 @@ class Adapter(Predictor):
 
     def learn_style(self, captions: list[str] | None) -> None:
         """Writes with the case and punctuation of these captions from now on; with None, plainly."""
+
+    # Likely words
+
+    def likely_words(self) -> LikelyWords | None:
+        return None
+
+    def can_fit_likely_words(self) -> bool:
+        return False
+
+    def text_tower(self, backbone: str | None) -> str | None:
+        """The model whose text tower puts words among the `word_features`, if any does."""
+        raise NotImplementedError
+
+    def word_features(self, files: Sequence[str]) -> Tensor:
+        """(inputs, channels), on the CPU: what the classifier reads."""
+        raise NotImplementedError
+
+    def fit_likely_words(self, rows: Any) -> None:
+        """Is called with the training rows after any validation of the start, which so remains the start."""
 
     # What is stored
 

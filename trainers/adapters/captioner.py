@@ -1,22 +1,30 @@
 """The adapter for this package's own models."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from caption_common.progress import progress_bar
 from dataset_scripts.cache.feature_store import FeatureStore
 from dataset_scripts.cache.features import cached_features, feature_store, has_lasting_features
+from dataset_scripts.cache.word_vectors import has_text_tower
 from dataset_scripts.selection import keep_inputs
+from modeling_captioning import bundled
 from modeling_captioning.decoding_options import describe_decoding, set_decoding
 from modeling_captioning.decoding_tags import count_tags
+from modeling_captioning.likely_words import LikelyWords
 from modeling_captioning.memory import FEATURES_ADVICE, BatchLimit
+from modeling_captioning.model_folder import WORDS_NAME
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.predictor import CaptionerPredictor
 from modeling_captioning.processing_captioning import CaptioningProcessor
@@ -24,6 +32,7 @@ from modeling_captioning.styling import learn_style
 from modeling_captioning.vocabulary import kind_of, length_limit, whole_length
 from trainers.adapters.base import Adapter, Rollouts, Tensors
 from trainers.adapters.captioner_rows import CaptionerRows, TextRows, labels_of
+from trainers.likely_words import MOST_INPUTS, examples_in
 from trainers.text.bridge import FEWEST_PICTURES, MOST_PICTURES
 from trainers.text.new_words import learn_new_words, learn_typed_words
 from trainers.text.preparation import fit_bridge
@@ -34,6 +43,7 @@ logger = logging.getLogger(__name__)
 _STATISTICS_VECTORS = 16384
 _STATISTICS_PIXEL_INPUTS = 128
 _TOKENS_AT_ONCE = 600  # Until the backward pass, each holds 2 MB of SmolVLM's activations.
+_ROWS_AT_ONCE = 256
 _TASK_COLUMNS = {"tags": "tag_names", "objects": "object_names"}
 
 
@@ -96,6 +106,60 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
         limit = BatchLimit("Computing features", FEATURES_ADVICE, size=32)
         self.model.standardizer.fit(torch.cat(limit.map(vectors_of, chosen)))
 
+    def likely_words(self) -> LikelyWords | None:
+        return self.model.likely_words
+
+    def can_fit_likely_words(self) -> bool:
+        """The features of a backbone that is trained would move away from under it."""
+        return not self.model.config.train_backbone
+
+    def text_tower(self, backbone: str | None) -> str | None:
+        config = self.model.config
+        if self.model.prompts_with_words:
+            return bundled.backbone_name()
+        is_plain = not (config.stored_features or config.attends or config.stage_sizes)
+        return backbone if is_plain and has_text_tower(str(backbone)) else None
+
+    @torch.no_grad()
+    def word_features(self, files: Sequence[str]) -> Tensor:
+        if not self.model.prompts_with_words:
+            rows = self.encode(Dataset.from_dict({"file": files, "captions": [[]] * len(files)}))
+            return self._word_features_of(rows, range(len(rows)))
+        # The cache holds a picture's tokens too, which would take five times as long.
+        tower = self.model.encoder.word_tower
+        shown = progress_bar(files, desc="Looking at labelled inputs", unit="file", delay=5, disable=None)
+        return torch.cat([tower(self.stack([self.read(file)])["pixel_values"]).float().cpu() for file in shown])
+
+    def _word_features_of(self, rows: CaptionerRows, chosen: Sequence[int]) -> Tensor:
+        batches = (rows.inputs(chosen[start : start + _ROWS_AT_ONCE]) for start in range(0, len(chosen), _ROWS_AT_ONCE))
+        return torch.cat([self.model.word_features(batch["features"], batch.get("feature_mask")) for batch in batches])
+
+    def fit_likely_words(self, rows: CaptionerRows) -> None:
+        if self.word_lessons is None:
+            return
+        chosen = range(0, len(rows), math.ceil(len(rows) / MOST_INPUTS))
+        examples = examples_in(rows.dataset.select(chosen), [rows.with_slots[row] for row in chosen])
+        files, pooled = [rows.files[row] for row in chosen], self._word_features_of(rows, chosen)
+        words, left_out = self.word_lessons.fit(files, pooled, examples, self.processor) or (None, None)
+        self.model.attach_likely_words(words and words.to_bytes())
+        if words is not None and left_out is not None and self.model.prompts_with_words:
+            # The classifier has not met the rows that were not chosen, so its own evidence of those is fair.
+            evidence = words.evidence(self._word_features_of(rows, range(len(rows))))
+            evidence[list(chosen)] = left_out
+            rows.word_ids = words.prompt(evidence)
+
+    def trained_weights(self) -> Tensors:
+        weights = super().trained_weights()
+        if self.word_lessons is not None:
+            content = np.frombuffer(self.model.stored_likely_words() or b"", np.uint8)
+            weights[WORDS_NAME] = torch.tensor(content)
+        return weights
+
+    def load_trained_weights(self, weights: Tensors) -> None:
+        super().load_trained_weights(weights)
+        if WORDS_NAME in weights:
+            self.model.attach_likely_words(weights[WORDS_NAME].numpy().tobytes())
+
     def captions_at_once(self) -> int | None:
         if self.model.is_pretrained and self.device.type == "cpu":
             return max(1, _TOKENS_AT_ONCE // self.processor.max_caption_length)
@@ -134,6 +198,19 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
 
     def set_decoding(self, changes: dict[str, Any]) -> str:
         return describe_decoding(set_decoding(self.model, changes))
+
+    def searches_slowly(self) -> bool:
+        return self.model.is_pretrained and self.decoding()["num_beams"] > 1
+
+    @contextmanager
+    def decoding_quickly(self) -> Iterator[None]:
+        own = self.model.generation_config
+        if self.searches_slowly():
+            self.set_decoding({"num_beams": 1})
+        try:
+            yield
+        finally:
+            self.model.generation_config = own
 
     def calibrate_objects(self, line: Tensor) -> None:
         self.model.object_classifier.calibration.copy_(line)
@@ -205,7 +282,9 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
 
     def load_checkpoint(self, folder: Path) -> None:
         # Not `load_state_dict` on the file: transformers may rename a backbone's weights when it saves them.
-        self.model.load_state_dict(type(self.model).from_pretrained(folder).state_dict())
+        saved = type(self.model).from_pretrained(folder)
+        self.model.load_state_dict(saved.state_dict())
+        self.model.attach_likely_words(saved.stored_likely_words())
 
     def facts(self) -> dict[str, Any]:
         config = self.model.config
@@ -228,6 +307,8 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
             "decoding": describe_decoding(self.decoding()),
             **{name: getattr(config, name) for name in ("prompt", "lora_rank") if hasattr(config, name)},
             **({"context_columns": list(self.context_columns)} if self.context_columns else {}),
+            **({"likely_words": len(words.words)} if (words := self.likely_words()) else {}),
+            **({"word_tower": name} if (name := getattr(config, "word_tower_name", None)) else {}),
             **({"keeps_style": True} if self.processor.style else {}),
             **{name: True for name in ("feature_skip", "sees_motion") if getattr(config, name, False)},
             **({"backbone_stages": len(config.stage_sizes)} if config.stage_sizes else {}),

@@ -31,7 +31,9 @@ class CaptionerRows(Rows):
         self.processor = processor
         facts = dataset["context"][:] if processor.context_columns else []
         self._context_ids = list(map(processor.context_ids, facts))
-        self.labels = labels_of(list(map(processor.with_slots, self.captions, facts)) or self.captions, processor)
+        self.with_slots = list(map(processor.with_slots, self.captions, facts)) or self.captions
+        self.labels = labels_of(self.with_slots, processor)
+        self.word_ids: Tensor | None = None  # Of training rows: each one's likely words, had it been left out.
         self.tags = self._tag_labels(getattr(model.config, "tag_names", None))
         self.object_counts = self._object_counts(getattr(model.config, "object_names", None))
         self._open_inputs(model)
@@ -53,6 +55,8 @@ class CaptionerRows(Rows):
 
     def inputs(self, rows: Sequence[int]) -> dict[str, Tensor]:
         context = {"context_ids": padded_ids([self._context_ids[row] for row in rows])} if self._context_ids else {}
+        if self.word_ids is not None:
+            context["word_ids"] = self.word_ids[list(rows)]
         if self.features is not None:
             return {"features": self.features[rows], **context}
         read = read_features if self.processor.feature_size else self.processor.read

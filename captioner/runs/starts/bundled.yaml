@@ -1,5 +1,6 @@
 # For training on from the bundled model, or from one that came from it.
 objective: xe
+likely_words: true
 keep_style: true
 folds: null  # Few inputs cross-validate.
 xe:

@@ -1,5 +1,6 @@
 # For pictures and clips that the bundled model does not suit.
 objective: xe
+likely_words: true
 keep_style: true
 backbone: google/siglip2-base-patch16-224
 learning_rate: 3.0e-3

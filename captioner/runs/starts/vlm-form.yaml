@@ -4,3 +4,4 @@ xe:
   num_train_epochs: 3
   fewest_steps: 60
   most_epochs: 12
+  eval_steps: 0.5

@@ -1,16 +1,18 @@
 # For SmolVLM, and for training on from a model that came from it.
 objective: xe
+likely_words: true
 folds: null  # Few inputs cross-validate.
 per_device_eval_batch_size: 32
 xe:
-  learning_rate: 7.0e-4
+  learning_rate: 1.2e-3
   batch_size: 8
   num_train_epochs: 2
-  fewest_steps: 45
+  # Prose does best after a third of these steps, and titles after all of them. Validation decides.
+  fewest_steps: 90
   most_epochs: 12
   warmup_steps: 0.1
   eval_strategy: steps
-  eval_steps: 0.5
+  eval_steps: 0.333
 rl:
   reward: cider_d+typed_rouge_l
   share_reward: true

@@ -2,25 +2,27 @@
 
 import logging
 import random
+from types import SimpleNamespace
 
 import pytest
+import torch
 from datasets import Dataset, DatasetDict
 
-from captioner.runs import picking
+from captioner.runs import run
 from captioner.runs.caption_traits import follows_form, holds_codes, overlap_as_typed
 from modeling_captioning import bundled
 from tests.flags import resolved
 
 WORDS = random.Random(0).sample(sorted(word for word in bundled.bundled_words() if word.isalpha()), 400)
 VARIED = [" ".join(WORDS[start : start + 8]) for start in range(0, 400, 8)]
+MANY_VARIED = [" ".join(random.Random(row).sample(WORDS, 8)) for row in range(6000)]
 CATALOGUE = [f"KIRA {word} (red), {len(word)}0 ml - pack of 1" for word in WORDS[:50]]
+TITLES = [caption.title() for caption in VARIED[:7]]
 FOREIGN = [" ".join(word[::-1] + "ko" for word in caption.split()) for caption in VARIED]
 
 
 @pytest.fixture
-def data_of(shapes, monkeypatch):
-    monkeypatch.setattr(picking, "memory_of", lambda _: 2**34)
-
+def data_of(shapes):
     def make(captions, count=50, file=shapes["train"][0]["file"]):
         rows = [
             {"id": str(row), "file": str(file), "captions": [captions[row % len(captions)]]} for row in range(count)
@@ -38,33 +40,40 @@ def data_of(shapes, monkeypatch):
         (VARIED[:7], 50, "bundled", "repeat each other"),
         (FOREIGN, 50, "bundled", "not English"),
         ([f"{text} 500 ml" for text in FOREIGN], 50, "vlm", "names and numbers"),
-        (VARIED, 3000, "bundled", "would take hours"),
-        (CATALOGUE, 3000, "vlm", "follow a form"),
-        (CATALOGUE, 30000, "bundled", "would take hours"),
+        (TITLES, 50, "vlm", "names and numbers"),
+        (MANY_VARIED, 6000, "bundled", "can teach a small model"),
+        (CATALOGUE, 6000, "vlm", "follow a form"),
     ],
 )
-def test_the_captions_pick_the_start(data_of, caplog, monkeypatch, captions, count, start, reason):
-    monkeypatch.setattr("torch.get_num_threads", lambda: 1)
+@pytest.mark.parametrize("threads", [1, 64])
+def test_the_captions_pick_the_start(data_of, caplog, monkeypatch, captions, count, start, reason, threads):
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
     with caplog.at_level(logging.INFO):
         settings = resolved(data_of(captions, count))
     assert (settings.init or settings.model, settings.stages) == (
         start,
-        ["xe", *["rloo"] * (captions is VARIED and count > 50)],
+        ["xe", *["rloo"] * (captions is MANY_VARIED)],
     )
     other = "--model vlm" if start == "bundled" else "--init bundled"
     assert reason in caplog.text and "should take" in caplog.text and other in caplog.text
 
 
-def test_so_do_the_machine_and_clips(data_of, shapes, monkeypatch, tmp_path):
+def test_clips_with_set_captions_keep_the_start_that_sees_motion(data_of, shapes, tmp_path):
     from PIL import Image
 
     first, second = (Image.open(row["file"]) for row in shapes["train"].select([0, 1]))
     first.save(tmp_path / "clip.gif", save_all=True, append_images=[second])
-    assert resolved(data_of(VARIED, file=tmp_path / "clip.gif")).init == "bundled"
-    monkeypatch.setattr("torch.get_num_threads", lambda: 64)
-    assert resolved(data_of(CATALOGUE, 30000)).model == "vlm"
-    monkeypatch.setattr(picking, "memory_of", lambda _: 2**32)
-    assert resolved(data_of(VARIED)).init == "bundled"
+    assert resolved(data_of(TITLES, file=tmp_path / "clip.gif")).motion
+    assert resolved(data_of(VARIED, file=tmp_path / "clip.gif")).model == "vlm"
+    assert resolved(data_of(VARIED, file=tmp_path / "clip.gif"), motion=True).init == "bundled"
+
+
+@pytest.mark.parametrize(("model", "gigabytes", "moves"), [("vlm", 4, True), ("vlm", 8, False), ("lstm", 4, False)])
+def test_a_small_gpu_changes_the_device_and_not_the_start(monkeypatch, model, gigabytes, moves):
+    monkeypatch.setattr(run, "PartialState", lambda: SimpleNamespace(device=torch.device("cuda"), num_processes=1))
+    monkeypatch.setattr(run, "memory_of", lambda _: gigabytes * 2**30)
+    on_cpu = {"use_cpu": True}
+    assert run._cpu_if_gpu_is_too_small({"model": model}) == ({"xe": on_cpu, "rl": on_cpu} if moves else {})
 
 
 def test_a_student_is_small_whatever_its_captions(data_of):
@@ -87,7 +96,7 @@ def test_each_start_has_settings_for_its_kind_of_captions(data_of):
     assert resolved(data_of(FOREIGN, 2001)).init is None
 
 
-@pytest.mark.parametrize("flag", [{"min_count": 2}, {"keep_style": False}, {"num_frames": 3}, {"resize": "square"}])
+@pytest.mark.parametrize("flag", [{"min_count": 2}, {"keep_style": False}, {"resize": "square"}])
 def test_a_flag_for_the_other_start_is_refused_with_its_name(data_of, flag):
     with pytest.raises(ValueError, match="needs --init bundled"):
         resolved(data_of(VARIED), **flag)

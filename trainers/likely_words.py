@@ -1,0 +1,150 @@
+"""Finds the words that a model's classifier is to know, and which inputs have them, in captions, labels and columns."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple, Self
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from dataset_scripts.attributes import COLUMN as ATTRIBUTES
+from dataset_scripts.attributes import attribute_names
+from dataset_scripts.cache.word_vectors import word_vectors
+from modeling_captioning.likely_words import PROMPT_TOKENS, LikelyWords
+from modeling_captioning.processing_captioning import CaptioningProcessor, padded_ids
+from modeling_captioning.words import split_words, word_spans
+from trainers.class_captions import label_names
+from trainers.word_classifier import fit_classifier
+
+MOST_WORDS = 500
+MOST_INPUTS = 5000
+
+
+class Example(NamedTuple):
+    """What is known of one input's words."""
+
+    captions: Sequence[str]
+    labels: dict[str, str]  # The text of its object labels, and of each column that captions name.
+
+    def shares(self) -> dict[str, float]:
+        """Of its captions that have each word. The words of a label are certain."""
+        counts = Counter(word for caption in self.captions for word in set(split_words(caption)))
+        labelled = (word for text in self.labels.values() for word in split_words(text))
+        return {word: count / len(self.captions) for word, count in counts.items()} | dict.fromkeys(labelled, 1.0)
+
+
+Labelled = dict[str, tuple[Tensor, Example]]
+
+
+def examples_in(rows: Dataset, captions: Sequence[Sequence[str]]) -> list[Example]:
+    columns = rows[ATTRIBUTES][:] if attribute_names(rows) else [None] * len(rows)
+    examples = []
+    for texts, cells, objects in zip(captions, columns, label_names(rows), strict=True):
+        # No column has an empty name.
+        labels = {**(cells or {}), "": ", ".join(sorted(objects))}
+        examples.append(Example(texts, {name: text for name, text in labels.items() if text}))
+    return examples
+
+
+@dataclass
+class WordLessons:
+    """What a run knows beyond a training's own rows. With these, each training fits the model's classifier anew.
+
+    Attributes:
+        vectors: The run's commonest words, each with its place in the text tower if there is one.
+        labelled: The pooled feature and the labels of each input that has no caption, by its file.
+        gate_weight: That of `LikelyWords`.
+    """
+
+    vectors: dict[str, Tensor | None]
+    labelled: Labelled
+    gate_weight: float
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], text_tower: str | None, labelled: Labelled, gate_weight: float) -> Self:
+        counts: Counter[str] = Counter()
+        for example in chain(examples, (example for _, example in labelled.values())):
+            counts.update(example.shares())
+        words = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORDS]
+        vectors = word_vectors(text_tower, words) if text_tower and words else [None] * len(words)
+        return cls(dict(zip(words, vectors, strict=True)), labelled, gate_weight)
+
+    def fit(
+        self, files: Sequence[str], pooled: Tensor, examples: list[Example], processor: CaptioningProcessor
+    ) -> tuple[LikelyWords, Tensor] | None:
+        """The classifier, and the evidence that it would have of each input had that been left out.
+
+        Only words that these inputs have are listed, so that a fold knows nothing of its validation captions.
+        """
+        pooled, examples = self._with_labelled(files, pooled, examples)
+        shares = [example.shares() for example in examples]
+        present = set().union(*shares)
+        if not (words := [word for word in self.vectors if word in present]):
+            return None
+        vectors = [vector for word in words if (vector := self.vectors[word]) is not None]
+        fitted = fit_classifier(
+            pooled,
+            torch.tensor([[own.get(word, 0.0) for word in words] for own in shares]),
+            _known_words(examples, words),
+            torch.stack(vectors) if vectors else None,
+        )._asdict()
+        evidence = fitted.pop("left_out_evidence")[: len(files)]
+        texts = [text for example in examples for text in (*example.captions, *example.labels.values())]
+        typed, tokens = _spellings(texts, words, processor)
+        return LikelyWords(typed, **fitted, **tokens, gate_weight=torch.tensor(self.gate_weight)), evidence
+
+    def _with_labelled(
+        self, files: Sequence[str], pooled: Tensor, examples: list[Example]
+    ) -> tuple[Tensor, list[Example]]:
+        """One that the model has since captioned is among the rows already, but without its labels."""
+        examples = [
+            example._replace(labels=self.labelled[file][1].labels) if file in self.labelled else example
+            for file, example in zip(files, examples, strict=True)
+        ]
+        others = [self.labelled[file] for file in sorted(self.labelled.keys() - set(files))]
+        return torch.cat([pooled, *(vector[None] for vector, _ in others)]), examples + [one for _, one in others]
+
+
+def _known_words(examples: list[Example], words: list[str]) -> Tensor:
+    """(inputs, words). A caption tells of every word. A colour tells only that the input has no other colour."""
+    of_column: dict[str, set[str]] = defaultdict(set)
+    for example in examples:
+        for name, text in example.labels.items():
+            of_column[name].update(split_words(text))
+    is_of_column = {name: torch.tensor([word in own for word in words]) for name, own in of_column.items()}
+    is_known = torch.zeros(len(examples), len(words), dtype=torch.bool)
+    for row, example in enumerate(examples):
+        is_known[row] = bool(example.captions)
+        for name in example.labels:
+            is_known[row] |= is_of_column[name]
+    return is_known
+
+
+def _spellings(texts: list[str], words: list[str], processor: CaptioningProcessor) -> tuple[list[str], dict]:
+    """Each word as it is most often typed, and the tensors of a `LikelyWords` that link words to tokens."""
+    number_of = {word: number for number, word in enumerate(words)}
+    typed: list[Counter[str]] = [Counter() for _ in words]
+    begun: dict[int, Counter[int | None]] = defaultdict(Counter)  # The words that a token begins; None for no word.
+    for text, repeats in Counter(texts).items():
+        tokens = processor.tokens_with_ends(text)
+        word_at = {}
+        for word, (start, end) in zip(split_words(text), word_spans(text), strict=True):
+            if word in number_of:
+                typed[number_of[word]][text[start:end]] += repeats
+                word_at[bisect_right(tokens, start, key=itemgetter(1))] = number_of[word]
+        for place, (token, _) in enumerate(tokens):
+            begun[token][word_at.get(place)] += repeats
+    spelt = [counts.most_common(1)[0][0] for counts in typed]
+    begun.pop(processor.tokenizer.unk_token_id, None)
+    first = {token: word for token in sorted(begun) if (word := begun[token].most_common(1)[0][0]) is not None}
+    listed = [tokens[:PROMPT_TOKENS] for tokens in processor.token_ids([f"{word}," for word in spelt])]
+    return spelt, {
+        "spellings": padded_ids(listed),
+        "first_tokens": torch.tensor(list(first), dtype=torch.long),
+        "word_of_first_token": torch.tensor(list(first.values()), dtype=torch.long),
+    }
