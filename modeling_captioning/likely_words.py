@@ -28,7 +28,7 @@ class LikelyWords(nn.Module):
         centre: (channels,), the mean direction of the training inputs.
         weight, bias: (words, channels) and (words,).
         frequency: (words,), the share of training captions that have each word.
-        spellings: (words, length), each word's tokens and a comma, padded below 0.
+        spellings: (words, length), each word's tokens and a comma, padded below 0. Empty if no prompt lists them.
         first_tokens, word_of_first_token: The tokens that begin a word, and which word that is.
         gate_weight: A decoder sees the input too, so at 1 the gate would count the same evidence twice.
     """
@@ -48,6 +48,10 @@ class LikelyWords(nn.Module):
         for name in _TENSORS:
             # Their sizes change with each fit, so they have a file of their own beside the model's weights.
             self.register_buffer(name, tensors[name], persistent=False)
+
+    @property
+    def are_in_prompt(self) -> bool:
+        return self.spellings.numel() > 0
 
     def logits(self, pooled: Tensor) -> Tensor:
         """(inputs, words), of the chance that a caption of the input has the word."""

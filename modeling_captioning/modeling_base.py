@@ -70,7 +70,6 @@ class Captioner(FolderModel, GenerationMixin):
     default_recipe: ClassVar[dict[str, Any]] = {}
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 3, "length_penalty": 0.7}
     is_pretrained = False  # Whether the decoder, too, comes with published weights.
-    prompts_with_words = False  # Whether the decoder reads its likely words, beside being gated by them.
     main_input_name = "pixel_values"
     input_modalities = ("image", "video")
     _supports_sdpa = True

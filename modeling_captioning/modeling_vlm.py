@@ -120,7 +120,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     config_class = VlmCaptionerConfig
     card_title = "Vision-language captioner"
     card_summary = "A pretrained vision-language model, whose LoRA adapters act on the caption's tokens alone."
-    is_pretrained = prompts_with_words = True
+    is_pretrained = True
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 1}
 
     def __init__(self, config: VlmCaptionerConfig) -> None:
@@ -281,7 +281,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             return torch.tensor(tokens, device=features.device).expand(features.shape[0], -1)
 
         prompt = for_each_input(config.tokens_after_picture[1:-1])
-        if (words := self.likely_words) is None:
+        if (words := self.likely_words) is None or not words.are_in_prompt:
             return prompt
         if word_ids is None:
             word_ids = words.prompt(words.evidence(self.word_features(features)))
@@ -349,7 +349,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def _decode(self, state: DecoderState, x: Tensor, packing: Packing) -> tuple[Tensors, DecoderState]:
         config: Any = self.config
         prefix = len(config.tokens_before_picture) + config.grid_size**2 + len(config.tokens_after_picture) - 1
-        if self.likely_words is not None:
+        if self.likely_words is not None and self.likely_words.are_in_prompt:
             prefix += PROMPT_TOKENS + sum(map(len, config.tokens_around_words))
         read = prefix + state.memory["layer_0"].shape[3]
         rotation, cache = self._rotation(read + packing.step_of_token), {}

@@ -25,6 +25,13 @@ MOST_WORDS = 500
 MOST_INPUTS = 5000
 
 
+class Telling(NamedTuple):
+    """How a decoder is told its likely words."""
+
+    in_prompt: bool
+    gate_weight: float
+
+
 class Example(NamedTuple):
     """What is known of one input's words."""
 
@@ -58,21 +65,20 @@ class WordLessons:
     Attributes:
         vectors: The run's commonest words, each with its place in the text tower if there is one.
         labelled: The pooled feature and the labels of each input that has no caption, by its file.
-        gate_weight: That of `LikelyWords`.
     """
 
     vectors: dict[str, Tensor | None]
     labelled: Labelled
-    gate_weight: float
+    telling: Telling
 
     @classmethod
-    def of(cls, examples: Iterable[Example], text_tower: str | None, labelled: Labelled, gate_weight: float) -> Self:
+    def of(cls, examples: Iterable[Example], text_tower: str | None, labelled: Labelled, telling: Telling) -> Self:
         counts: Counter[str] = Counter()
         for example in chain(examples, (example for _, example in labelled.values())):
             counts.update(example.shares())
         words = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORDS]
         vectors = word_vectors(text_tower, words) if text_tower and words else [None] * len(words)
-        return cls(dict(zip(words, vectors, strict=True)), labelled, gate_weight)
+        return cls(dict(zip(words, vectors, strict=True)), labelled, telling)
 
     def fit(
         self, files: Sequence[str], pooled: Tensor, examples: list[Example], processor: CaptioningProcessor
@@ -96,7 +102,9 @@ class WordLessons:
         evidence = fitted.pop("left_out_evidence")[: len(files)]
         texts = [text for example in examples for text in (*example.captions, *example.labels.values())]
         typed, tokens = _spellings(texts, words, processor)
-        return LikelyWords(typed, **fitted, **tokens, gate_weight=torch.tensor(self.gate_weight)), evidence
+        if not self.telling.in_prompt:
+            tokens["spellings"] = torch.zeros(0, 0, dtype=torch.long)
+        return LikelyWords(typed, **fitted, **tokens, gate_weight=torch.tensor(self.telling.gate_weight)), evidence
 
     def _with_labelled(
         self, files: Sequence[str], pooled: Tensor, examples: list[Example]

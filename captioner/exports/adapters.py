@@ -52,9 +52,10 @@ with torch.no_grad():
     pooled = tower(interpolate(pixels, tower.config.image_size, mode="bicubic", antialias=True)).pooler_output
 chances = (normalize(normalize(pooled) - words["centre"])[0] @ words["weight"].T + words["bias"]).sigmoid()
 
-# They go into the prompt, and raise the logits of those that the caption still lacks.
-listed = words["spellings"][(chances - words["frequency"]).argsort(descending=True)].repeat({tokens}, 1)
-request[0]["content"].append({{"type": "text", "text": processor.decode(listed[listed >= 0][:{tokens}])}})
+# They may go into the prompt, and they raise the logits of those that the caption still lacks.
+if words["spellings"].numel():
+    listed = words["spellings"][(chances - words["frequency"]).argsort(descending=True)].repeat({tokens}, 1)
+    request[0]["content"].append({{"type": "text", "text": processor.decode(listed[listed >= 0][:{tokens}])}})
 first = words["first_tokens"]
 gate = words["gate_weight"] * (chances / words["frequency"]).log()[words["word_of_first_token"]]
 options["logits_processor"] = [
@@ -85,7 +86,7 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
     if options["num_beams"] > 1:
         raise ValueError("peft has no beam search for these adapters. Leave out --num-beams.")
     base = pinned(config.backbone_name, revision=config.backbone_revision)
-    _write_processor(config, base, folder)
+    _write_processor(config, base, folder, lists_words=bool(model.likely_words and model.likely_words.are_in_prompt))
     if words := model.stored_likely_words():
         (folder / WORDS_NAME).write_bytes(words)
     GenerationConfig(
@@ -118,7 +119,7 @@ def write_adapters(model: Any, processor: Any, options: dict[str, Any], folder: 
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def _write_processor(config: Any, base: dict[str, Any], folder: Path) -> None:
+def _write_processor(config: Any, base: dict[str, Any], folder: Path, lists_words: bool) -> None:
     """It scales a picture as ours does, and asks for the caption in the words that the model was trained with."""
     try:
         with quiet_loading():
@@ -137,7 +138,7 @@ def _write_processor(config: Any, base: dict[str, Any], folder: Path) -> None:
         return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
 
     template = "<|im_start|>User:<image>"  # The processor itself puts the picture's marks around <image>.
-    if config.has_likely_words:
+    if lists_words:
         opening, closing = map(literal, config.tokens_around_words)
         words = "{{ messages[0].content[-1].text or raise_exception(" + json.dumps(_NEEDS_WORDS) + ") }}"
         template += opening + words + closing

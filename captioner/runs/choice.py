@@ -165,14 +165,19 @@ def _motion(values: Layer, data: DatasetDict) -> Layer:
     return {}
 
 
+def _has_form(data: DatasetDict) -> bool:
+    """Facts must be copied to the letter too."""
+    return bool(context_columns(data)) or ("train" in data and follows_form(first_captions(data["train"])))
+
+
 def _vlm_defaults(data: DatasetDict) -> Layer:
-    # Facts must be copied to the letter too.
-    has_form = bool(context_columns(data)) or ("train" in data and follows_form(first_captions(data["train"])))
-    return merged(_stage_defaults("lora"), _start_file("vlm"), _start_file("vlm-form") if has_form else {})
+    return merged(_stage_defaults("lora"), _start_file("vlm"), _start_file("vlm-form") if _has_form(data) else {})
 
 
 def _vlm_decoding(data: DatasetDict) -> Layer:
     """Consensus doubles the time of a search. It pays for titles, whose rare names a search would risk."""
+    if _has_form(data):  # There is one right caption, and the model is sure of it.
+        return {"num_beams": 1}
     has_titles = "train" in data and must_be_spelt(first_captions(data["train"]))
     return {"num_beams": 4, "length_penalty": 1.0, **({"consensus_samples": 8} if has_titles else {})}
 

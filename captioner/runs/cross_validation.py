@@ -111,7 +111,7 @@ class CrossValidation:
             found = Validation([caption for fold in by_fold for caption in fold[step]])
             merits[int(step)] = merits_of(found, scored["captions"][:], facts, self._tokenizer)
         best = max(merits.values(), key=np.mean)
-        return max(step for step, own in merits.items() if (best - own).mean() <= standard_error(best - own))
+        return max(step for step, own in merits.items() if (best - own).mean() <= 2 * standard_error(best - own))
 
     def _decode(self, step: int, fold: int) -> list[str]:
         current_display().part = f"Captioning as the saved model will, fold {fold + 1} of {len(self.folds)}"

@@ -2,16 +2,16 @@
 
 import logging
 
-from captioner.runs.caption_traits import first_captions, must_be_spelt, repeat_each_other, spread
+from captioner.runs.caption_traits import first_captions, follows_form, must_be_spelt, repeat_each_other, spread
 from captioner.runs.plan import Plan
 from captioner.runs.settings import VLM, Settings
 from dataset_scripts.model_captions import all_captions
 from trainers.adapters.base import Adapter
-from trainers.likely_words import MOST_INPUTS, WordLessons, examples_in
+from trainers.likely_words import MOST_INPUTS, Telling, WordLessons, examples_in
 
 logger = logging.getLogger(__name__)
 
-_SMALL_DECODER_GATE, _VLM_GATE = 0.5, 0.75
+_GATE_WEIGHT = 0.5
 
 
 def word_lessons(model: Adapter, plan: Plan, settings: Settings) -> WordLessons | None:
@@ -29,12 +29,14 @@ def word_lessons(model: Adapter, plan: Plan, settings: Settings) -> WordLessons 
         files = rows["file"][:]
         known = zip(model.word_features(files), examples_in(rows, [[]] * len(rows)), strict=True)
         labelled = dict(zip(files, known, strict=True))
-    return WordLessons.of(examples, model.text_tower(settings.backbone), labelled, _gate_weight(plan, settings))
+    return WordLessons.of(examples, model.text_tower(settings.backbone), labelled, _telling(plan, settings))
 
 
-def _gate_weight(plan: Plan, settings: Settings) -> float:
-    """SmolVLM writes varied prose better than the user's few words do, so there they only go into its prompt."""
-    if settings.model != VLM:
-        return _SMALL_DECODER_GATE
+def _telling(plan: Plan, settings: Settings) -> Telling:
     captions = first_captions(plan.data["train"])
-    return _VLM_GATE if must_be_spelt(captions) or repeat_each_other(captions) else 0.0
+    # Told the names that it knows, a model that copies a label into a form would write those for new ones.
+    if settings.model != VLM or follows_form(captions):
+        return Telling(in_prompt=False, gate_weight=_GATE_WEIGHT)
+    # SmolVLM has better words for varied prose than the user's few, and a gate would push those out.
+    is_varied_prose = not (must_be_spelt(captions) or repeat_each_other(captions))
+    return Telling(in_prompt=True, gate_weight=0.0 if is_varied_prose else _GATE_WEIGHT)

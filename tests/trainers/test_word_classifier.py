@@ -8,7 +8,7 @@ from torch.nn import functional
 from modeling_captioning import CaptioningProcessor
 from modeling_captioning.likely_words import PROMPT_TOKENS, LikelyWords
 from trainers import word_classifier
-from trainers.likely_words import Example, WordLessons
+from trainers.likely_words import Example, Telling, WordLessons
 
 COLOURS = ("red", "green", "blue", "grey")
 
@@ -37,7 +37,7 @@ def pictures(colours, seed=0):
 
 def fitted(captions, pooled, labelled=None, vectors=None):
     examples = [Example([caption], {}) for caption in captions]
-    lessons = WordLessons.of(examples, None, labelled or {}, gate_weight=0.5)
+    lessons = WordLessons.of(examples, None, labelled or {}, Telling(in_prompt=True, gate_weight=0.5))
     lessons.vectors |= vectors or {}
     processor = CaptioningProcessor.for_features(16, [*captions, *COLOURS], tokenizer="subword", min_count=1)
     return *lessons.fit(list(map(str, range(len(captions)))), pooled, examples, processor), processor

@@ -115,14 +115,14 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
 
     def text_tower(self, backbone: str | None) -> str | None:
         config = self.model.config
-        if self.model.prompts_with_words:
+        if self.model.is_pretrained:
             return bundled.backbone_name()
         is_plain = not (config.stored_features or config.attends or config.stage_sizes)
         return backbone if is_plain and has_text_tower(str(backbone)) else None
 
     @torch.no_grad()
     def word_features(self, files: Sequence[str]) -> Tensor:
-        if not self.model.prompts_with_words:
+        if not self.model.is_pretrained:
             rows = self.encode(Dataset.from_dict({"file": files, "captions": [[]] * len(files)}))
             return self._word_features_of(rows, range(len(rows)))
         # The cache holds a picture's tokens too, which would take five times as long.
@@ -142,7 +142,7 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
         files, pooled = [rows.files[row] for row in chosen], self._word_features_of(rows, chosen)
         words, left_out = self.word_lessons.fit(files, pooled, examples, self.processor) or (None, None)
         self.model.attach_likely_words(words and words.to_bytes())
-        if words is not None and left_out is not None and self.model.prompts_with_words:
+        if words is not None and left_out is not None and words.are_in_prompt:
             # The classifier has not met the rows that were not chosen, so its own evidence of those is fair.
             evidence = words.evidence(self._word_features_of(rows, range(len(rows))))
             evidence[list(chosen)] = left_out
