@@ -39,6 +39,7 @@ these files.
 
 - The weights, which can write whole training captions again.
 - The vocabulary and `ngram_frequencies.safetensors`: the captions' words, and their phrases of up to four tokens.
+- `likely_words.safetensors`: the commonest words of the captions and labels, and a classifier for each.
 - `seen_inputs.safetensors`: fingerprints, by which someone who has a picture can tell that it was used.
 - `calibration.safetensors` and `text_bridge.safetensors`: statistics of the pictures' features.
 - This card, `training_record.json` and `config.json`: scores, example captions, the prompt, the words and facts that
