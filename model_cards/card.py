@@ -171,7 +171,7 @@ def _scores(record: Record) -> list[str]:
     how = f"On {last['inputs']:,} validation inputs"
     if "folds" in last:
         how = (
-            f"By {last['folds']}-fold cross-validation on {last['inputs']:,} inputs: each was captioned by a model "
+            f"By cross-validation on {last['inputs']:,} inputs: each was captioned by a model "
             "that had not learnt from it, and this model was then trained on all of them"
         )
     doubt = " The starting model keeps no list of its inputs, and may have learnt from these."

@@ -149,7 +149,7 @@ def it_is_cross_validated(case, shapes, tmp_path, **_):
             api.train(rows, tmp_path, init=case.sources, **settings)
         return
     verdict = api.train(rows, tmp_path, init=case.sources[0], **settings)["verdict"]
-    assert "2-fold cross-validation on 4 inputs" in verdict
+    assert "by cross-validation on 4 inputs" in verdict
     assert api.pipeline(tmp_path).predictor.calibration().inputs == 4
 
 

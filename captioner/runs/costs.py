@@ -8,7 +8,7 @@ from datasets import DatasetDict
 
 from captioner.runs.caption_traits import first_captions
 from captioner.runs.settings import BUNDLED, VLM, Layer
-from captioner.runs.validation_inputs import MOST_CROSS_VALIDATED, USUAL_FOLDS
+from captioner.runs.validation_inputs import MOST_CROSS_VALIDATED, USUAL_FOLDS, folds_to_train
 from dataset_scripts.model_captions import all_captions
 from modeling_captioning.confidence import FEWEST_FOR_PROBABILITY
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
@@ -51,7 +51,8 @@ def cost_of(start: str, data: DatasetDict, settings: Layer, has_clips: bool) -> 
         validated = len(data["validation"]["id"][: settings.get("validation_inputs")])
         inputs += validated
     elif (folds := settings.get("folds") or (USUAL_FOLDS if inputs <= MOST_CROSS_VALIDATED else 1)) > 1:
-        validated, trainings = inputs, folds + 1
+        trained = folds_to_train(inputs, settings.get("folds"), settings.get("trained_folds"))
+        validated, trainings = inputs * trained // folds, trained + 1
 
     examples = _examples_of(xe, sum(counts))
     validations = 1 + round(1 / min(1, xe.get("eval_steps") or 1))

@@ -101,6 +101,7 @@ class Settings:
     xe: Layer = field(default_factory=dict)
     rl: Layer = field(default_factory=dict)
     sentences: Literal["alone", "first"] | None = None  # Whether --texts is given, and pictures are too.
+    trained_folds: int | None = None  # Of the usual four, if so many validate enough inputs.
     # False in a run that release 0.1 began, whose checkpoints fit only the splits that it began with.
     tracks_inputs: bool = True
     checks_facts: bool = True  # False in a run that began before facts helped to choose the weights.

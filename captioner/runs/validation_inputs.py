@@ -1,6 +1,7 @@
 """Chooses the inputs that a run validates on. Neither its training nor that of its start has met them."""
 
 import logging
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from dataset_scripts.seen_inputs import LEARNT, SeenInputs, Use
 from dataset_scripts.selection import folds_of, groups_of, rows_to_hold_out
 from model_cards.record import held_out_ids, portable_id
 from trainers.adapters.rows import with_captions
+from trainers.deciding_metric import FEW_INPUTS
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ def rows_for_validation(train: Dataset, seen: SeenInputs, earlier_run: dict[str,
 def for_cross_validation(
     train: Dataset, seen: SeenInputs, earlier_run: dict[str, Any], settings: Settings
 ) -> tuple[Dataset, list[list[int]]] | None:
-    """The rows with the unseen ones first, and those rows' folds; or None for a single fold.
+    """The rows with those that validate first, and those rows' folds; or None for a single fold.
 
     Unasked, it is for few inputs, where it is quick, and where a tenth of them would be missed and would tell little.
     """
@@ -86,10 +88,21 @@ def for_cross_validation(
     unseen = _unseen_rows(train, seen, earlier_run, settings)
     folds = folds_of(train.select(unseen), settings.seed, settings.folds or USUAL_FOLDS)
     if min(map(len, folds)) >= 2:
-        return train.select([*unseen, *sorted(set(range(len(train))) - set(unseen))]), folds
+        folds = folds[: folds_to_train(len(unseen), settings.folds, settings.trained_folds)]
+        validated = [unseen[place] for place in sorted(chain(*folds))]
+        row_of = {place: row for row, place in enumerate(sorted(chain(*folds)))}
+        arranged = train.select([*validated, *sorted(set(range(len(train))) - set(validated))])
+        return arranged, [[row_of[place] for place in fold] for fold in folds]
     if settings.folds:
         raise ValueError(f"{len(unseen)} unseen inputs are too few to give {settings.folds} --folds two each.")
     return None
+
+
+def folds_to_train(inputs: int, asked: int | None, enough: int | None) -> int:
+    """A slow start trains only `enough` of the usual folds, unless those would validate too few inputs."""
+    if asked or not enough or inputs * enough < FEW_INPUTS * USUAL_FOLDS:
+        return asked or USUAL_FOLDS
+    return enough
 
 
 def lacks_references(train: Dataset, uncaptioned: Dataset | None) -> bool:

@@ -76,7 +76,7 @@ def changes_by_stage(stages: list[dict[str, Any]], run: dict[str, Any]) -> list[
     if not scored or scored[-1] is not stages[-1]:
         return []
     last = scored[-1]["validation"]
-    how = f"by {last['folds']}-fold cross-validation on" if "folds" in last else "on"
+    how = "by cross-validation on" if "folds" in last else "on"
     unseen = "that the model had not learnt from"
     if run.get("start_keeps_no_list"):
         unseen = "that this run did not learn from (its start, which keeps no list, may have)"

@@ -2,6 +2,7 @@
 objective: xe
 likely_words: true
 folds: null  # Few inputs cross-validate.
+trained_folds: 2  # Each takes minutes.
 per_device_eval_batch_size: 32
 xe:
   learning_rate: 1.2e-3

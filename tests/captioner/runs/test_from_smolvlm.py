@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import captioner as api
-from captioner.runs import cross_validation
+from captioner.runs import cross_validation, validation_inputs
 from modeling_captioning.confidence import USUAL_SLOPE
 from tests.flags import resolved
 from trainers import CaptionTrainer
@@ -28,7 +28,7 @@ def test_the_bare_command_learns_a_form_to_the_letter(smolvlm, captioner, folder
     result = captioner("train", "--data", data, "--output-dir", model, *ONE_CAPTION, "--max-steps", 40)
     assert result.status == 0, result.err
     assert result.err.startswith("Starting from SmolVLM") and "loss" not in result.err
-    assert "100% of the model's captions equal yours" in result.err and "4-fold cross-validation on 12" in result.err
+    assert "100% of the model's captions equal yours" in result.err and "by cross-validation on 12" in result.err
     assert result.err.count(f"yours:  {FORM}") == result.err.count(f"after:  {FORM}") == 3
     assert {one["caption"] for one in api.caption(shapes["test"], model=model, confidence=True)} == {FORM}
     given = {"data": data, "caption_column": "caption"}
@@ -40,6 +40,24 @@ def test_the_bare_command_learns_a_form_to_the_letter(smolvlm, captioner, folder
     card = (model / "README.md").read_text()
     assert "It started from smolvlm" in card and "The start" in card and "bundled" not in card
     assert "starting from smolvlm" in api.report(model, **given, noise_batches=0).read_text()
+
+
+def test_two_of_the_four_folds_are_enough_for_many_inputs(smolvlm, folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation_inputs, "FEW_INPUTS", 8)
+    data, trained, train = folder_of("photos", range(16)), [], CaptionTrainer.train
+
+    def noting(self, *args, **kwargs):
+        trained.append([set(rows["id"][:]) if rows else set() for rows in (self.train_dataset, self.eval_dataset)])
+        return train(self, *args, **kwargs)
+
+    monkeypatch.setattr(CaptionTrainer, "train", noting)
+    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 1)
+    api.train(data, tmp_path / "model", model="vlm", max_steps=1, max_caption_length=3)
+    (first, first_out), (second, second_out), (final, _) = trained
+    assert first | first_out == second | second_out == final and len(final) == 16
+    assert (len(first), len(second), len(first_out | second_out)) == (12, 12, 8)
+    scores = api.evaluate(data, model=tmp_path / "model", metrics="rouge_l")
+    assert (scores["split"], scores["count"], scores["seen_inputs_left_out"]) == ("out-of-fold", 8, 8)
 
 
 def test_it_goes_on_with_rl_and_takes_uncaptioned_pictures(smolvlm, captioner, folder_of, tmp_path):

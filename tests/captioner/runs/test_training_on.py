@@ -30,7 +30,7 @@ def test_the_bare_command_learns_the_users_terms_from_all_inputs(bundle, caption
     data, model = own_data(lambda text: f"Photo: {text.replace('circle', 'RING')}!"), tmp_path / "model"
     result = captioner("train", "--data", data, "--output-dir", model, "--max-steps", 120, "--learning-rate", 0.02)
     assert result.status == 0, result.err
-    for words in ("Starting from the bundled model", "4-fold cross-validation on 48", " before, ", "too few to tell"):
+    for words in ("Starting from the bundled model", "by cross-validation on 48", " before, ", "too few to tell"):
         assert words in result.err
     assert result.err.count("before: ") == result.err.count("after:  ") == 3
 
