@@ -18,6 +18,13 @@ _EXPECTED = {
     Path: "text or a path",
     dict: "a set of settings, such as '{name: value}'",
 }
+# Names that a user of TRL will try, and our way to do the same.
+_NAMES_OF_TRL = {
+    "num_generations": "num_samples",
+    "beta": "kl_weight",
+    "max_completion_length": "the max_new_tokens of the model's generation config",
+    "peft_config": "lora_rank",
+}
 
 
 def option(default: Any, description: str, metavar: str | None = None, **details: Any) -> Any:
@@ -61,8 +68,15 @@ def take_all(keywords: dict[str, Any], *classes: type) -> list[dict[str, Any]]:
 
 
 def no_such_setting(name: str, known: Iterable[str]) -> str:
+    if name in _NAMES_OF_TRL:
+        return f"There is no setting {name}. In its place, use {_NAMES_OF_TRL[name]}."
     similar = difflib.get_close_matches(name, list(known), 1)
     return f"There is no setting {flag(name)}." + (f" Did you mean {flag(similar[0])}?" if similar else "")
+
+
+def refuse_names_of_trl(keywords: Iterable[str]) -> None:
+    for name in _NAMES_OF_TRL.keys() & keywords:
+        raise ValueError(no_such_setting(name, ()))
 
 
 def _checked(entry: Field, value: Any) -> Any:

@@ -84,10 +84,15 @@ class Reward:
         References end with an end token, and so does a caption that has `ended`. Without it, a model learns to
         stop in mid-phrase, on n-grams such as "with a" that often match.
         """
+        scores = self.each(items, captions, ended)
+        return sum((weight * scores[name] for name, weight in self._weights.items()), np.zeros(len(items)))
+
+    def each(self, items: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> dict[str, np.ndarray]:
+        """The terms of that sum by name, without their weights."""
         if not len(items) == len(captions) == len(ended):
             raise ValueError(f"got {len(items)} items, {len(captions)} captions and {len(ended)} ends: give one each")
         if not len(items):
-            return np.zeros(0)
+            return dict.fromkeys(self._weights, np.zeros(0))
         indices, inputs = np.asarray(items, np.int64), len(self._references.per_item)
         if indices.min() < 0 or indices.max() >= inputs:
             raise ValueError(f"items must be from 0 to {inputs - 1}, but run from {indices.min()} to {indices.max()}")
@@ -103,4 +108,4 @@ class Reward:
             scores[_TYPED] = scores_of(["rouge_l"], self._typed, as_typed(captions))["rouge_l"]
         if self._facts and FACTS in self._weights:
             scores[FACTS] = self._facts.shares_right(captions, items)
-        return sum((weight * scores[name] for name, weight in self._weights.items()), np.zeros(len(indices)))
+        return {name: scores[name] for name in self._weights}

@@ -158,6 +158,8 @@ def _exportable_decoding(pipe: Any, args: ExportOptions) -> dict[str, Any]:
     options = set_decoding(pipe.model, args.decoding())
     if options["do_sample"] or options["repetition_penalty"] != 1:
         raise ValueError("An export cannot reproduce sampling or a repetition penalty. For sampling, give --num-beams.")
+    if options["bad_words_ids"]:
+        raise ValueError("An export cannot ban phrases. Take bad_words_ids out of the model's generation config.")
     if getattr(pipe.model.config, "sees_motion", False) and pipe.processor.resize != "square":
         raise ValueError("An export sees motion only in square frames, and this model keeps each clip's shape.")
     if options["consensus_samples"] and pipe.model.ngram_frequencies() is None:

@@ -33,7 +33,7 @@ def train(
         output_dir: Becomes the model folder.
         texts: Sentences that have no pictures: a file, a list or a `Dataset`.
         settings: The keywords below, any field of the trainers' arguments, and a recipe's sections `architecture`,
-            `decoding`, `text`, `xe` and `rl`.
+            `decoding`, `text`, `xe` and `rl`. `reward_funcs` and `reward_weights` are those of the trainers.
 
     Returns:
         The `model`'s path, each stage's `validation` scores and a `verdict` in words. Under a launcher, None in all
@@ -43,12 +43,17 @@ def train(
     from captioner.runs.run import run_training
     from captioner.runs.user_settings import UserSettings
     from captioner.runs.verdict import verdict
+    from trainers.rewards import reward_spec
 
     if output_dir is None or (data is None and texts is None):
         raise ValueError("Training needs an --output-dir, and --data, --texts or both.")
     read_options, output = take(settings, ReadOptions), Path(output_dir)
     if data is None and (unused := read_options.keys() - {"encoding"}):
         raise ValueError(f"{flag(min(unused))} would have no effect: it is for --data. Leave it out.")
+    if (reward_funcs := settings.pop("reward_funcs", None)) is not None:
+        if settings.get("reward") is not None:
+            raise ValueError("Give reward_funcs or reward, not both.")
+        settings["reward"] = reward_spec(reward_funcs, settings.pop("reward_weights", None))
     own = TrainOptions(**take(settings, TrainOptions))
     given = _with_visibility(UserSettings.of(settings), own.public)
     if texts is not None:

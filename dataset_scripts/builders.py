@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 import datasets
 
-from dataset_scripts.loading import arrow_table, dataset_info, fingerprint, to_datasets
+from dataset_scripts.cache.location import caching_in, given_cache_dir
+from dataset_scripts.loading import Splits, arrow_table, dataset_info, fingerprint, part_of, read_options, to_datasets
 from dataset_scripts.readers import coco, tgif
 from dataset_scripts.readers.annotations import read_source
-from dataset_scripts.readers.items import Annotations, PathName, ReadOptions
+from dataset_scripts.readers.items import Annotations, PathName
 
 _BATCH_ROWS = 1000
 
@@ -28,7 +29,7 @@ class _CaptionBuilder(datasets.GeneratorBasedBuilder):
 
     @classmethod
     def read(cls, source: PathName, options: dict[str, Any]) -> Annotations:
-        annotations = read_source(source, ReadOptions(**options), for_training=True)
+        annotations = read_source(source, read_options(options), for_training=True)
         if annotations.format not in cls.FORMATS:
             raise ValueError(
                 f"{source} holds another format ({annotations.format}). Name {cls.NEEDS}, or use load_captions."
@@ -61,17 +62,44 @@ class TgifBuilder(_CaptionBuilder):
     NEEDS = "tgif-v1.0.tsv or its folder"
 
 
-def load_coco_karpathy(source: PathName, *, streaming: bool = False, **options: Any) -> Any:
+def load_coco_karpathy(
+    source: PathName,
+    *,
+    split: Splits = None,
+    cache_dir: PathName | None = None,
+    streaming: bool = False,
+    **options: Any,
+) -> Any:
     """MS COCO as a `DatasetDict`, or with `streaming` an `IterableDatasetDict`. Options are `load_captions`'s."""
-    return _load(CocoKarpathyBuilder, source, streaming, options)
+    return _load(CocoKarpathyBuilder, source, split, cache_dir, streaming, options)
 
 
-def load_tgif(source: PathName, *, streaming: bool = False, **options: Any) -> Any:
+def load_tgif(
+    source: PathName,
+    *,
+    split: Splits = None,
+    cache_dir: PathName | None = None,
+    streaming: bool = False,
+    **options: Any,
+) -> Any:
     """TGIF as a `DatasetDict`, or with `streaming` an `IterableDatasetDict`. Options are `load_captions`'s."""
-    return _load(TgifBuilder, source, streaming, options)
+    return _load(TgifBuilder, source, split, cache_dir, streaming, options)
 
 
-def _load(builder: type[_CaptionBuilder], source: PathName, streaming: bool, options: dict[str, Any]) -> Any:
-    if streaming:
-        return datasets.IterableDatasetDict(builder(source, **options).as_streaming_dataset())
-    return to_datasets(builder.read(source, options))
+def _load(
+    builder: type[_CaptionBuilder],
+    source: PathName,
+    split: Splits,
+    cache_dir: PathName | None,
+    streaming: bool,
+    options: dict[str, Any],
+) -> Any:
+    with caching_in(cache_dir):
+        if not streaming:
+            return part_of(to_datasets(builder.read(source, options)), split)
+        streams = builder(source, cache_dir=given_cache_dir(), **options).as_streaming_dataset()
+    if split is None:
+        return datasets.IterableDatasetDict(streams)
+    if str(split) not in streams:
+        raise ValueError(f"With streaming, split is one of {', '.join(streams)}. Its .take(32) gives a part of it.")
+    return streams[str(split)]

@@ -1,18 +1,37 @@
 """Items as `datasets` rows."""
 
+from pathlib import Path
 from typing import Any
 
 import pyarrow
 import xxhash
-from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, List, NamedSplit, Value
+from datasets import (
+    ClassLabel,
+    Dataset,
+    DatasetDict,
+    DatasetInfo,
+    Features,
+    List,
+    NamedSplit,
+    ReadInstruction,
+    Value,
+    concatenate_datasets,
+)
 
+from caption_common.options import no_such_setting, options_of
+from dataset_scripts.cache.location import caching_in
 from dataset_scripts.readers.annotations import read_source
-from dataset_scripts.readers.items import Annotations, ReadOptions
+from dataset_scripts.readers.columns import files_in
+from dataset_scripts.readers.items import Annotations, PathName, ReadOptions
+from dataset_scripts.selection import with_column
+from dataset_scripts.tables.arrow import read_dataset
 
 _RECORDS = ("context", "attributes")  # Each holds a text under the name of each of its columns.
 
+Splits = str | NamedSplit | list[str] | None
 
-def load_captions(source: Any, **options: Any) -> DatasetDict:
+
+def load_captions(source: Any, *, split: Splits = None, cache_dir: PathName | None = None, **options: Any) -> Any:
     """Loads a folder, an annotation file, a Hub data set id, or a `Dataset` or `DatasetDict`; or joins a list.
 
     The splits are those of `train`, `validation` and `test` that have rows. A row is one picture or clip: `id`,
@@ -21,9 +40,49 @@ def load_captions(source: Any, **options: Any) -> DatasetDict:
 
     With stored features, `file` says where they are.
 
-    The options are the flags with which the commands read data, such as `media` and `caption_column`.
+    Args:
+        split: As in `datasets`, such as "train[:32]" or "train+validation". The result is then one `Dataset`, and
+            not a `DatasetDict`.
+        cache_dir: Takes downloads, and pictures that come inside another file.
+        options: The flags with which the commands read data, such as `media` and `caption_column`.
     """
-    return to_datasets(read_source(source, ReadOptions(**options), for_training=True))
+    with caching_in(cache_dir):
+        return part_of(to_datasets(read_source(source, read_options(options), for_training=True)), split)
+
+
+def read_options(keywords: dict[str, Any]) -> ReadOptions:
+    if keywords.get("streaming"):
+        raise ValueError("load_captions reads only the annotations, and no picture, so it needs no streaming=True.")
+    keywords = {name: value for name, value in keywords.items() if name != "streaming"}
+    if unknown := keywords.keys() - options_of(ReadOptions).keys():
+        raise ValueError(no_such_setting(min(unknown), options_of(ReadOptions)))
+    return ReadOptions(**keywords)
+
+
+def part_of(data: DatasetDict, split: Splits) -> Any:
+    if split is None:
+        return data
+    if isinstance(split, list | tuple):
+        return [part_of(data, one) for one in split]
+    spec = "+".join(data) if str(split) == "all" else str(split)
+    parts = ReadInstruction.from_spec(spec).to_absolute({name: len(rows) for name, rows in data.items()})
+    chosen = [data[part.splitname].select(range(part.from_, part.to)) for part in parts]
+    return chosen[0] if len(chosen) == 1 else concatenate_datasets(chosen, info=chosen[0].info)
+
+
+def as_rows(dataset: Any) -> Any:
+    """Gives any `Dataset` of pictures or file names the columns `id`, `file` and `captions`, and keeps its own."""
+    if not isinstance(dataset, Dataset) or {"id", "file", "captions"} <= set(dataset.column_names):
+        return dataset
+    files = [str(Path(file).absolute()) for file in files_in(read_dataset(dataset, "the data set"))]
+    rows = with_column(dataset, "file", files, Value("string"))
+    if "id" not in rows.column_names:
+        rows = with_column(rows, "id", list(map(str, range(len(rows)))))
+    return (
+        rows
+        if "captions" in rows.column_names
+        else with_column(rows, "captions", [[]] * len(rows), List(Value("string")))
+    )
 
 
 def to_datasets(annotations: Annotations) -> DatasetDict:

@@ -1,6 +1,7 @@
 """Greedy decoding and sampling, for every model."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,21 @@ from .layers_linear import loop_over_steps
 Constraints = Callable[[Tensor, Tensor], Tensor]
 
 
+class Hooks(NamedTuple):
+    """What a caller's own code needs of a search.
+
+    Attributes:
+        stopping: Takes the tokens so far and the last scores, and says of each row whether it is finished.
+        keeps_rows: Whether finished rows stay in the batch, for code that knows an input by its row.
+    """
+
+    stopping: Constraints | None = None
+    keeps_rows: bool = False
+
+
+NO_HOOKS = Hooks()
+
+
 @loop_over_steps()
 def decode(
     model: StepwiseModel,
@@ -22,6 +38,7 @@ def decode(
     greedy: bool = False,
     constraints: Constraints | None = None,
     uniforms: Tensor | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> Decoded:
     """Writes, for each input of a first state, `samples` sampled captions and then, if asked, the greedy one.
 
@@ -52,6 +69,8 @@ def decode(
         words[rows, position + 1] = chosen.where(writing, config.pad_token_id)
         scores[rows] += log_probs.where(writing, 0)
         ended[rows] |= chosen == config.eos_token_id
+        if hooks.stopping:
+            ended[rows] |= hooks.stopping(words[rows, : position + 2], logits)
         if tag_logits is not None:
             tags = torch.zeros_like(words[:, 1:]) if tags is None else tags
             tags[rows, position] = model.choose_tags(tag_logits, chosen).where(writing, 0)
@@ -60,7 +79,7 @@ def decode(
             unfinished = (~ended[rows]).nonzero()[:, 0]
             if len(unfinished) == 0:
                 break
-            if len(unfinished) < len(rows):
+            if len(unfinished) < len(rows) and not hooks.keeps_rows:
                 state = state.keep(unfinished)
 
     steps = position + 1

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .decoding import Constraints, worth_pruning
+from .decoding import NO_HOOKS, Constraints, Hooks, worth_pruning
 from .decoding_state import Decoded, DecoderState, StepwiseModel
 from .decoding_vocabulary import best_tokens
 from .layers_linear import loop_over_steps
@@ -18,6 +18,7 @@ def beam_search(
     returned: int = 1,
     length_penalty: float = 0.0,
     constraints: Constraints | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> Decoded:
     """The `returned` best captions of each input, by log-probability / tokens ** length_penalty.
 
@@ -55,6 +56,8 @@ def beam_search(
             of_parents = tag_logits.unflatten(0, (-1, beams)).take_along_dim(parents[..., None], dim=1)
             paths[:, :, length, 1] = model.choose_tags(of_parents, words)
         ends = (words == config.eos_token_id) | (length == max_steps)
+        if hooks.stopping:
+            ends |= hooks.stopping(paths[:, :, : length + 1, 0].flatten(0, 1), log_probs).view_as(ends)
 
         ended_scores = (scores / length**length_penalty).where(ends, -torch.inf)[:, :beams]
         best_scores[inputs], order = torch.cat([best_scores[inputs], ended_scores], 1).topk(returned)
@@ -70,7 +73,7 @@ def beam_search(
             open_inputs = (best_possible > best_scores[inputs, -1]).nonzero()[:, 0]
             if len(open_inputs) == 0:
                 break
-            if len(open_inputs) < len(inputs):
+            if len(open_inputs) < len(inputs) and not hooks.keeps_rows:
                 inputs, scores, paths = inputs[open_inputs], scores[open_inputs], paths[open_inputs]
                 state = state.keep((open_inputs[:, None] * beams + torch.arange(beams, device=device)).flatten())
 

@@ -1,5 +1,6 @@
 """Reads a `GenerationConfig`, refuses what the decoders cannot honour, and runs the right one."""
 
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor
 from transformers import (
     GenerationConfig,
+    NoBadWordsLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
+    StoppingCriteriaList,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
-from .decoding import Constraints, decode
+from .decoding import Constraints, Hooks, decode
 from .decoding_beam_search import beam_search
 from .decoding_consensus import by_consensus
 from .decoding_state import Decoded, DecoderState, StepwiseModel
@@ -37,6 +40,9 @@ _DEFAULTS: dict[str, Any] = {
     "repetition_penalty": 1.0,
     "suppress_tokens": None,
     "non_final_tokens": None,
+    "bad_words_ids": None,
+    "logits_processor": None,
+    "stopping_criteria": None,
     "return_dict_in_generate": False,
 }
 _WITHOUT_EFFECT = {"bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"}
@@ -102,8 +108,12 @@ def refuse_wrong_types(chosen: dict[str, Any]) -> None:
     for name in chosen.keys() & _DEFAULTS.keys():
         value = chosen[name]
         if name in ("suppress_tokens", "non_final_tokens"):
-            kind = "a list of token ids"
-            fits = isinstance(value, list | tuple) and all(isinstance(token, Integral) for token in value)
+            kind, fits = "a list of token ids", _is_list_of(Integral, value)
+        elif name == "bad_words_ids":
+            kind = "a list of lists of token ids"
+            fits = _is_list_of(list | tuple, value) and all(word and _is_list_of(Integral, word) for word in value)
+        elif name in ("logits_processor", "stopping_criteria"):
+            kind, fits = "a list of functions of (input_ids, scores)", _is_list_of(Callable, value)
         elif isinstance(_DEFAULTS[name], bool):
             kind, fits = "true or false", value in (True, False)
         elif isinstance(_DEFAULTS[name], float):
@@ -112,6 +122,10 @@ def refuse_wrong_types(chosen: dict[str, Any]) -> None:
             kind, fits = "a whole number", isinstance(value, Integral)
         if not fits:
             raise ValueError(f"{name} is {value!r:.60}, but it must be {kind}.")
+
+
+def _is_list_of(kind: Any, value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(one, kind) for one in value)
 
 
 def _refuse_impossible(options: dict[str, Any]) -> None:
@@ -151,13 +165,15 @@ def describe_decoding(options: dict[str, Any]) -> str:
 def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, Any]) -> Decoded:
     steps, returned = options["max_new_tokens"], options["num_return_sequences"]
     constraints = _constraints(model, options, str(state.slots.device))
+    stopping = StoppingCriteriaList(options["stopping_criteria"] or [])
+    hooks = Hooks(stopping or None, keeps_rows=bool(stopping or options["logits_processor"]))
     if options["do_sample"]:
-        return decode(model, state, steps, samples=returned, constraints=constraints)
+        return decode(model, state, steps, samples=returned, constraints=constraints, hooks=hooks)
     if options["num_beams"] == 1:
-        return decode(model, state, steps, greedy=True, constraints=constraints)
+        return decode(model, state, steps, greedy=True, constraints=constraints, hooks=hooks)
     beams, samples = options["num_beams"], options["consensus_samples"]
     found = beam_search(
-        model, state, steps, beams, beams if samples else returned, options["length_penalty"], constraints
+        model, state, steps, beams, beams if samples else returned, options["length_penalty"], constraints, hooks
     )
     return by_consensus(model, state, found, samples, steps, returned) if samples else found
 
@@ -181,6 +197,10 @@ def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> 
         rules.append(NoRepeatNGramLogitsProcessor(options["no_repeat_ngram_size"]))
     if options["repetition_penalty"] != 1:
         rules.append(RepetitionPenaltyLogitsProcessor(float(options["repetition_penalty"])))
+    if options["bad_words_ids"]:
+        bad_words = [list(map(int, word)) for word in options["bad_words_ids"]]
+        rules.append(NoBadWordsLogitsProcessor(bad_words, config.eos_token_id))
+    rules += options["logits_processor"] or []  # As in transformers, before those that shape sampling.
     if options["do_sample"]:
         if options["temperature"] != 1:
             rules.append(TemperatureLogitsWarper(float(options["temperature"])))

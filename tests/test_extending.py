@@ -84,7 +84,7 @@ def test_a_reward_is_a_function_or_an_import_path(run):
         return next(entry for entry in stage["history"] if "reward" in entry)
 
     run(REWARD)
-    assert first_log("brief")["reward"] == pytest.approx(-10 * first_log("brief")["mean_length"], rel=0.05)
+    assert first_log("brief")["rewards/brevity/mean"] == pytest.approx(-first_log("brief")["mean_length"], rel=0.05)
     Path("my_rewards.py").write_text("def flat(captions, references, row):\n    return [1.0] * len(captions)\n")
     package.train("my-photos", "flat", init="brief/xe", reward="2*my_rewards:flat+0.5*my_rewards:flat", backbone=None)
-    assert first_log("flat")["reward"] == pytest.approx(250)
+    assert first_log("flat")["reward"] == pytest.approx(2.5)

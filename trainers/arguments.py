@@ -1,11 +1,12 @@
 """The settings of each trainer."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from transformers import TrainingArguments
 
+from caption_common.options import refuse_names_of_trl
 from caption_metrics.tokenizers import TOKENIZERS
 from trainers.baselines import NAMED_BASELINES
 from trainers.contract import refuse_unsupported
@@ -69,6 +70,10 @@ class CaptionTrainingArguments(TrainingArguments):
     backbone_learning_rate: float | None = _setting(None, "For a trainable backbone; by default learning_rate / 10.")
     keep_best_model: bool = _setting(True, "End with the weights that validated best, not with the last.")
     scoring_tokenizer: str = _setting("auto", "How scores and rewards cut captions into tokens.")
+
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        refuse_names_of_trl(settings)  # The generated `__init__` would only say that they are unexpected.
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self._left_open = [name for name in self._defaults if getattr(self, name) is None]
@@ -137,6 +142,7 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
     reward: str = _setting(
         "cider_d", "cider_d, bleu_4, rouge_l, typed_rouge_l, facts, image_match, module:function, or a weighted sum."
     )
+    reward_weights: list[float] | None = _setting(None, "In Python, one for each of the trainer's reward_funcs.")
     share_reward: bool = _setting(False, "Inputs of a batch that get the same caption share its reward.")
     num_samples: int = _setting(
         None, "Sampled captions that are trained on, for each input: 1, or 4 for leave-one-out."

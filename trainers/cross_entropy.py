@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import TrainOutput
 
+from caption_common.options import refuse_names_of_trl
 from dataset_scripts.copies import prints_of
 from dataset_scripts.model_captions import as_targets
 from dataset_scripts.seen_inputs import Use
@@ -82,7 +83,7 @@ class CaptionTrainer(ValidatingTrainer):
         if args.push_to_hub:
             adapter.require_pushable()
         if train_dataset is not None:
-            train_dataset = self._learnt_from(train_dataset)
+            train_dataset = self._learnt_from(train_dataset, args)
         self._notes: list[dict[str, Any]] = []
         with adapter.joining_a_trainer(), advising("Training", TRAINING_ADVICE):
             super().__init__(
@@ -94,7 +95,7 @@ class CaptionTrainer(ValidatingTrainer):
         self.remove_callback(ProgressCallback)
         self.add_callback(Progress(self.objective))
 
-    def _learnt_from(self, dataset: Dataset) -> Dataset:
+    def _learnt_from(self, dataset: Dataset, args: CaptionTrainingArguments) -> Dataset:
         return with_captions(dataset, "training", or_by_model=True)
 
     def _adopt(self, model: Any) -> None:
@@ -114,6 +115,7 @@ class CaptionTrainer(ValidatingTrainer):
         if not isinstance(args, self.arguments_class):
             raise ValueError(f"{type(self).__name__} takes {self.arguments_class.__name__}, not {type(args).__name__}.")
         refuse_unsupported(args)
+        refuse_names_of_trl(others)
         managed = ("data_collator", "compute_loss_func", "preprocess_logits_for_metrics")
         if refused := [name for name in managed if others.pop(name, None) is not None]:
             raise ValueError(f"{type(self).__name__} does not take {refused[0]}: it forms its own batches and loss.")
@@ -198,7 +200,7 @@ class CaptionTrainer(ValidatingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._notes:
-            local = torch.tensor([[float(figure) for figure in note.values()] for note in self._notes]).mean(0)
+            local = torch.tensor([[float(figure) for figure in note.values()] for note in self._notes]).nanmean(0)
             means = self.accelerator.reduce(local.to(self.args.device), "mean")
             logs.update(zip(self._notes[0], means.tolist(), strict=True))
             self._notes = []
@@ -233,7 +235,9 @@ class CaptionTrainer(ValidatingTrainer):
 
     def _against_copying(self, summary: dict[str, Any], validation: Rows) -> dict[str, Any]:
         # The summary may be of another validation set, or of a checkpoint that kept no input's score.
-        if not self.learns_from_inputs or len(summary.get("item_scores", ())) != len(validation):
+        if not (self.learns_from_inputs and self._training_captions) or len(summary.get("item_scores", ())) != len(
+            validation
+        ):
             return summary
         read = self.state.global_step * self.args.train_batch_size * self.args.gradient_accumulation_steps
         copied = Validation(copied_captions(self.adapter, self.train_dataset, self._training_rows, validation, read))

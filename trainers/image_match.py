@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +63,7 @@ def matcher(model: str | None = None) -> ImageMatch:
     return _loaded(model or DEFAULT_MODEL, os.environ.get("CAPTIONER_CACHE"))
 
 
-def reward(captions: list[str], references: list[str], row: dict[str, Any]) -> list[float]:
+def image_match(completions: list[str], file: list[str]) -> list[float]:
+    """As a reward."""
     with torch.autocast(best_device().type, enabled=False):
-        return matcher().cosines([row["file"]] * len(captions), captions, keep=False).tolist()
+        return matcher().cosines(file, completions, keep=False).tolist()

@@ -12,20 +12,20 @@ from torch.func import functional_call
 
 from caption_metrics.diagnostics import diagnose
 from caption_metrics.tokenizers import split_captions
+from dataset_scripts.loading import as_rows
 from dataset_scripts.model_captions import without_model_captions
 from trainers.adapters.base import Tensors
-from trainers.adapters.rows import Batch, Examples, with_captions
-from trainers.arguments import GPCTrainingArguments, RLOOTrainingArguments, SCSTTrainingArguments
+from trainers.adapters.rows import Batch, Examples, require_columns, with_captions
+from trainers.arguments import (
+    CaptionTrainingArguments,
+    GPCTrainingArguments,
+    RLOOTrainingArguments,
+    SCSTTrainingArguments,
+)
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
 from trainers.cross_entropy import CaptionTrainer
-from trainers.rewards import (
-    Reward,
-    RewardFunction,
-    mixed_reward,
-    reward_from_function,
-    score_rollouts,
-    shared_among_inputs,
-)
+from trainers.reward_functions import RewardFunction, name_of, reads_references
+from trainers.rewards import MixedReward, RewardTerms, listed_rewards, score_rollouts, split_reward
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,11 @@ class SCSTTrainer(CaptionTrainer):
     Takes the arguments of `CaptionTrainer`, with a model that XE has warmed up, and also:
 
     Args:
-        reward: A function of `(captions, references, row)` that scores several captions of one input.
-            By default, `args.reward`.
+        reward_funcs: A function or a list of them, as in TRL. Each takes `completions` and the data's columns as
+            keywords, and returns a number for each caption. Names such as "cider_d" may stand among them. If none
+            needs people's captions, the data need have none. By default, `args.reward`.
+        reward_weights: One for each of those. By default, `args.reward_weights`.
+        reward: One function of `(captions, references, row)`, which scores several captions of one input.
         baseline: What to compare a sample with, in place of the objective's own.
     """
 
@@ -49,16 +52,43 @@ class SCSTTrainer(CaptionTrainer):
     reports_lost_text = False  # Rewards read whole captions.
 
     def __init__(
-        self, *args: Any, reward: RewardFunction | None = None, baseline: Baseline | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        reward_funcs: RewardFunction | str | Sequence[RewardFunction | str] | None = None,
+        reward_weights: Sequence[float] | None = None,
+        reward: RewardFunction | None = None,
+        baseline: Baseline | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self.reward_function = reward
+        if reward is not None and reward_funcs is not None:
+            raise ValueError("Give reward_funcs or reward, not both.")
+        self._reward_funcs, self._reward_weights = reward if reward_funcs is None else reward_funcs, reward_weights
         self._given_baseline = baseline
+        super().__init__(*args, **kwargs)
         self._note_start()
 
-    def _learnt_from(self, dataset: Dataset) -> Dataset:
+    def _terms_with(self, args: Any) -> RewardTerms:
+        weights = args.reward_weights if self._reward_weights is None else self._reward_weights
+        if self._reward_funcs is not None:
+            return listed_rewards(self._reward_funcs, weights)
+        if weights is not None:
+            raise ValueError("reward_weights needs reward_funcs. In `reward`, write a weight as in 0.5*bleu_4.")
+        return split_reward(args.reward)
+
+    def _learnt_from(self, dataset: Dataset, args: CaptionTrainingArguments) -> Dataset:
         """A reward takes captions as references, which a model's never are."""
-        return with_captions(without_model_captions(dataset), "training")
+        terms, dataset = self._terms_with(args), without_model_captions(dataset)
+        if terms.metrics:
+            return with_captions(dataset, "training")
+        require_columns(dataset := as_rows(dataset), "training")
+        # A function that is offered references and has no use for them is welcome to data that has none.
+        needs_them = any(reads_references(function) for _, function in terms.functions) and any(dataset["captions"][:])
+        return with_captions(dataset, "training") if needs_them or self._keeps_supervising(args) else dataset
+
+    def _keeps_supervising(self, args: Any) -> bool:
+        """Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices."""
+        weight = self.adapter.supervised_weight if args.supervised_weight is None else args.supervised_weight
+        return bool(weight) or self.adapter.has_extra_tasks
 
     def _hp_search_setup(self, trial: Any) -> None:
         """`train` calls this once the model and the arguments are final, and before it loads a checkpoint."""
@@ -71,8 +101,9 @@ class SCSTTrainer(CaptionTrainer):
         self.baseline = self._given_baseline or self._own_baseline()
         chosen = self.args.supervised_weight
         self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
-        # Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices.
-        self._supervises = bool(self._supervised_weight) or self.adapter.has_extra_tasks
+        self._supervises, self._terms = self._keeps_supervising(self.args), self._terms_with(self.args)
+        if self.baseline.corpus and self.train_dataset and not any(self.train_dataset["captions"][:]):
+            raise ValueError("GPC compares with the data's captions, and it has none. Set m_l to 0, or use RLOO.")
         # Taken before any checkpoint is loaded, so that a resumed run is held to the same model.
         self._starting_weights = {
             name: weight.detach().clone()
@@ -85,8 +116,9 @@ class SCSTTrainer(CaptionTrainer):
 
     def _own_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"supervised_weight": self._supervised_weight}
-        if self.reward_function is not None:
-            settings["reward"] = "a function of the user's"
+        if self._reward_funcs is not None:
+            functions = [f"{weight:g}*{name_of(function)}" for weight, function in self._terms.functions]
+            settings["reward"] = "+".join(filter(None, [self._terms.metrics, *functions]))
         if self.baseline != self._own_baseline():
             settings["baseline"] = type(self.baseline).__name__
         return settings
@@ -103,13 +135,8 @@ class SCSTTrainer(CaptionTrainer):
         return len(batch["rows"])
 
     @cached_property
-    def _reward(self) -> Reward:
-        rows = self._training_rows
-        if self.reward_function is not None:
-            reward = reward_from_function(self.reward_function, rows.dataset)
-        else:
-            reward = mixed_reward(self.args.reward, rows.dataset, self._scoring_tokenizer)
-        return shared_among_inputs(reward, rows.captions) if self.args.share_reward else reward
+    def _reward(self) -> MixedReward:
+        return MixedReward(self._terms, self._training_rows.dataset, self._scoring_tokenizer, self.args.share_reward)
 
     def _batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Algorithm 1, lines 6 to 9: decode without gradients, score once, and replay the samples."""
@@ -141,18 +168,29 @@ class SCSTTrainer(CaptionTrainer):
         samples = diagnose(
             [text for texts in rollouts.texts for text in texts[:trained]], None, self._scoring_tokenizer
         )
+        unit = 1 if self._terms.functions else 100  # Scores are shown times 100.
         self._note(
-            reward=100 * rewards.samples.mean(),
-            baseline=100 * (rewards.samples - advantages).mean(),
-            advantage=100 * advantages.mean(),
+            reward=unit * rewards.samples.mean(),
+            baseline=unit * (rewards.samples - advantages).mean(),
+            advantage=unit * advantages.mean(),
+            **self._mean_of_each_reward(len(rows)),
             entropy=output.entropy,
             **divergence,
             **samples,
         )
         return loss
 
+    def _mean_of_each_reward(self, inputs: int) -> dict[str, Tensor]:
+        """Over the trained samples, under TRL's names. A lone metric is the `reward` already."""
+        if len(self._reward.latest) == 1 and not self._terms.functions:
+            return {}
+        return {
+            f"rewards/{name}/mean": torch.from_numpy(values).view(inputs, -1)[:, : self.args.num_samples].nanmean()
+            for name, values in self._reward.latest.items()
+        }
+
     def _warn_of_length_penalty(self, rows: Sequence[int], decoded: list[list[str]]) -> None:
-        if self.reward_function is not None or self.args.reward != "cider_d":
+        if self._terms != RewardTerms("cider_d", []):
             return
         penalties = []
         for row, texts in zip(rows, decoded, strict=True):

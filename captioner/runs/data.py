@@ -16,6 +16,7 @@ from dataset_scripts.readers.guessing import NoCaptionsError
 from dataset_scripts.readers.items import Annotations
 from dataset_scripts.texts import load_texts
 from modeling_captioning.loading import read_config
+from trainers.rewards import split_reward
 
 # Runs with different seeds are scored on the same inputs.
 SUBSET_SEED = 0
@@ -28,7 +29,9 @@ def read_data(source: Any, texts: Any, read_options: dict[str, Any], asked: Laye
         model = architecture_of_init(asked["init"]) if asked.get("init") else asked.get("model")
         if model == VLM and asked.get("init"):
             read_options = with_context_of(read_config(asked["init"])[1].get("context_columns"), read_options)
-        annotations = read_annotations(source, read_options, model, may_be_bare="teacher" in asked)
+        annotations = read_annotations(
+            source, read_options, model, may_be_bare="teacher" in asked or _has_own_reward(asked)
+        )
         data = to_datasets(annotations)
         if context_columns(data):
             if asked.get("teacher") or asked.get("uncaptioned"):
@@ -40,6 +43,11 @@ def read_data(source: Any, texts: Any, read_options: dict[str, Any], asked: Laye
     if texts is not None:
         data["text"] = load_texts(texts, read_options.get("encoding"))
     return data
+
+
+def _has_own_reward(asked: Layer) -> bool:
+    """Whether the reward is made of functions alone, which may need no captions."""
+    return not split_reward(asked["rl"].get("reward", "cider_d")).metrics
 
 
 def with_context_of(columns: Sequence[str] | None, read_options: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from dataset_scripts.tables.names import some
 from trainers.adapters.base import Adapter
 from trainers.adapters.rows import with_captions
 from trainers.likely_words import examples_in
+from trainers.rewards import split_reward
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,9 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
     if "train" not in data:
         raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
     seen = seen_by_start(start, data, settings)
-    if lacks_references(data["train"], uncaptioned):
+    if _learns_from_reward_alone(data["train"], settings):
+        plan = Plan(_without_captions(data, seen, settings))
+    elif lacks_references(data["train"], uncaptioned):
         plan, uncaptioned = Plan(_without_references(data, uncaptioned, seen, settings)), None
     else:
         plan = _with_references(data, settings, seen, earlier_run)
@@ -159,10 +162,31 @@ def _without_references(
         train = with_more_rows(train, uncaptioned, model_captions(uncaptioned))
     train = keep_inputs(train, settings.train_inputs, settings.seed)
     logger.info("Training on %d inputs with %s.", len(train), _counted(train))
+    return _with_own_validation(train, data, seen, settings)
+
+
+def _learns_from_reward_alone(train: Dataset, settings: Settings) -> bool:
+    if any(all_captions(train)) or split_reward(settings.rl.get("reward", "cider_d")).metrics:
+        return False
+    if {"text", "xe"} & set(settings.stages):
+        raise ValueError(
+            "The training data has no captions, which XE needs. To learn from the reward alone, give a model as "
+            "--init, and --objective rloo."
+        )
+    return True
+
+
+def _without_captions(data: DatasetDict, seen: SeenInputs, settings: Settings) -> DatasetDict:
+    train = keep_inputs(data["train"], settings.train_inputs, settings.seed)
+    logger.info("Training on %d inputs with no captions, from the reward alone.", len(train))
+    return _with_own_validation(train, data, seen, settings)
+
+
+def _with_own_validation(train: Dataset, data: DatasetDict, seen: SeenInputs, settings: Settings) -> DatasetDict:
     if validation := own_validation(data, seen, settings):
         return DatasetDict(train=train, validation=keep_inputs(validation, settings.validation_inputs, SUBSET_SEED))
     logger.warning(
-        "A model's captions are never references, and people have captioned under %d inputs, so nothing is validated.",
+        "Only people's captions are references, and under %d inputs have one, so nothing is validated.",
         FEWEST_TO_VALIDATE,
     )
     return DatasetDict(train=train)

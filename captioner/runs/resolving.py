@@ -48,7 +48,7 @@ def resolve_settings(given: UserSettings, base: Layer, data: DatasetDict, has_re
     _refuse_other_start(settings, base, given.flags)
     _refuse_unused_flags(settings, given.flags)
     _refuse_impossible_stages(settings, given.flags)
-    if metrics := split_reward(settings.rl.get("reward", "cider_d"))[0]:  # Now, and not after all of XE.
+    if metrics := split_reward(settings.rl.get("reward", "cider_d")).metrics:  # Now, and not after all of XE.
         require_facts(metrics, bool(attribute_names(data.get("train"))))
     if settings.model == VLM and (has_stored_features(data) or settings.sentences):
         raise ValueError("SmolVLM learns from pictures, and not from --features or --texts. Start from another model.")
@@ -133,6 +133,7 @@ def _refuse_unused_flags(settings: Settings, flags: Layer) -> None:
         ("xe" not in settings.stages, ["teacher"], "only XE learns from a model's captions"),
         ("xe" not in settings.stages and bool(settings.uncaptioned), ["uncaptioned"], "it needs an XE stage"),
         (not settings.teacher, ["teacher_options"], "it needs --teacher"),
+        (True, ["reward_weights"], "it needs reward_funcs; in --reward, write a weight as in 0.5*bleu_4"),
         (True, ["resume_from_checkpoint"], "running the same command again resumes by itself"),
     ]
     for applies, names, reason in unused:

@@ -140,7 +140,7 @@ class Experiment:
             adapter.set_temperature(rl.temperature)
             batches = (rl.per_device_train_batch_size, plan["noise_batches"])
             # The noise is over which reference scores a caption, so only the terms that read references count.
-            terms = [term for term in split_reward(rl.reward)[0].split("+") if FACTS not in term.lower()]
+            terms = [term for term in split_reward(rl.reward).metrics.split("+") if FACTS not in term.lower()]
             reward = "+".join(terms) or "cider_d"
             result["noise"] = noise_of(adapter, data, *batches, reward=reward, tokenizer=self.tokenizer)
         return result

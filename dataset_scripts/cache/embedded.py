@@ -18,18 +18,15 @@ def embedded_file(content: bytes, suffix: str) -> Path:
     return path
 
 
-def _views_root() -> Path:
-    return cache_root().absolute() / "views"
-
-
 def is_folder_of_views(file: str) -> bool:
-    return Path(file).is_relative_to(_views_root())
+    """By its name, since it may lie in any loader's `cache_dir`."""
+    return Path(file).match("views/??/" + "[0-9a-f]" * 32)
 
 
 def folder_of_views(files: list[str]) -> str:
     """Several pictures of one input, linked into a folder, where they are read as the frames of a clip."""
     digest = xxhash.xxh3_128_hexdigest(b"\0".join(map(os.fsencode, files)))
-    folder = _views_root() / digest[:2] / digest
+    folder = cache_root().absolute() / "views" / digest[:2] / digest
     folder.mkdir(parents=True, exist_ok=True)
     for number, file in enumerate(files, start=1):
         # The suffix only makes it count as a frame. Its content tells its format.

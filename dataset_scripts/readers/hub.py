@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from dataset_scripts.cache.location import given_cache_dir
 from dataset_scripts.readers.dataset_objects import read_datasets
 from dataset_scripts.readers.folders import read_folder
 from dataset_scripts.readers.items import Part, ReadOptions
@@ -39,14 +40,14 @@ def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
         has_zip = any(file.endswith(".zip") for file in files)
         is_packed = subset or card.get("configs") or any(file.endswith(_PACKED) for file in files)
         is_packed = is_packed or (has_zip and not any(map(_TABLE.search, files)))  # Beside a table, a zip holds media.
-        data = load_dataset(name, subset) if is_packed else None
+        data = load_dataset(name, subset, cache_dir=given_cache_dir()) if is_packed else None
     options = replace(options, data_config=EVERY_LANGUAGE) if subset else options
     parts = read_datasets(data, name, options, Path.cwd()) if is_packed else []
     names_files = any(not Path(item.file).is_absolute() for part in parts for item in part.items[:1])
     folder = None
     if not is_packed or (names_files and not options.media and (has_zip or any(map(has_media_suffix, files)))):
         with _explained(name):
-            folder = Path(snapshot_download(name, repo_type="dataset")).absolute()
+            folder = Path(snapshot_download(name, repo_type="dataset", cache_dir=given_cache_dir())).absolute()
         parts = [replace(part, folder=folder) for part in parts] or read_folder(folder, options)
     terms = card.get("license") or ""
     for part in parts:
@@ -67,9 +68,8 @@ def _describe(name: str) -> tuple[list[str], dict]:
         raise
     except Exception as unreachable:
         try:
-            folder = Path(
-                snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns="README.md")
-            )
+            stored: dict = {"local_files_only": True, "cache_dir": given_cache_dir()}
+            folder = Path(snapshot_download(name, repo_type="dataset", allow_patterns="README.md", **stored))
         except OSError:
             raise unreachable from None
         card = DatasetCard.load(folder / "README.md").data if (folder / "README.md").is_file() else None

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, SiglipModel
 import captioner as api
 from modeling_captioning import CaptioningProcessor
 from trainers import image_match
-from trainers.rewards import mixed_reward
+from trainers.rewards import MixedReward, split_reward
 
 
 @pytest.fixture(autouse=True)
@@ -61,10 +61,10 @@ def test_the_reward_mixes_with_cider_and_leaves_the_random_state_alone(shapes):
     batch = ([0, 0, 5], captions, [True] * 3)
     image_match._loaded.cache_clear()
     before = torch.get_rng_state()
-    mixed = mixed_reward("cider_d+5*image_match", rows, "ptb")(*batch)
+    mixed = MixedReward(split_reward("cider_d+5*image_match"), rows, "ptb")(*batch)
     assert torch.equal(before, torch.get_rng_state())
     matches = api.image_match([rows[row]["file"] for row in batch[0]], captions)
-    assert 20 * (mixed - mixed_reward("cider_d", rows, "ptb")(*batch)) == pytest.approx(matches, abs=1e-3)
+    assert 20 * (mixed - MixedReward(split_reward("cider_d"), rows, "ptb")(*batch)) == pytest.approx(matches, abs=1e-3)
 
 
 def test_training_on_it_raises_it(tiny_model_folder, shapes, tmp_path):

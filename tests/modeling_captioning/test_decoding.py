@@ -1,8 +1,9 @@
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, PrefixConstrainedLogitsProcessor
 
 from modeling_captioning.decoding_vocabulary import best_tokens, draw_tokens
 
@@ -144,7 +145,8 @@ def test_constraints_hold(model, beams, random_features):
         ({"num_beams": "five"}, "must be a whole number"),
         ({"length_penalty": [1]}, "must be a number"),
         ({"non_final_tokens": "the"}, "must be a list of token ids"),
-        ({"generation_config": GenerationConfig(bad_words_ids=[[4]])}, "does not support bad_words_ids"),
+        ({"generation_config": GenerationConfig(sequence_bias=[[[4], 1.0]])}, "not support sequence_bias"),
+        ({"bad_words_ids": [4]}, "a list of lists of token ids"),
         ({"num_beams": 0}, "num_beams is 0"),
         ({"do_sample": True, "temperature": 0}, "temperature is 0"),
         ({"do_sample": True, "num_beams": 2}, "either samples or searches"),
@@ -173,3 +175,40 @@ def test_drawing_by_blocks_gives_each_token_its_share():
     shares = draw_tokens(probabilities.expand(len(uniforms), -1), uniforms).bincount(minlength=150) / len(uniforms)
     torch.testing.assert_close(shares, probabilities, atol=0.011, rtol=0)
     assert (shares > 0).equal(probabilities > 0)
+
+
+@pytest.mark.parametrize("beams", [1, 110])
+@torch.no_grad()
+def test_bad_words_and_stopping_criteria_give_the_best_that_they_allow(
+    model, beams, random_features, enumerate_captions
+):
+    features = random_features(model, 3)
+    usual = [written(model, one) for one in model.generate(features=features, num_beams=beams, min_new_tokens=3)]
+    pair, last = list(usual[0][:2]), usual[1][0]
+    options = {"bad_words_ids": [pair], "stopping_criteria": [lambda tokens, _: tokens[:, -1] == last]}
+    found = model.generate(features=features, num_beams=beams, length_penalty=2.0, **options)
+    for feature, sequence in zip(features, found, strict=True):
+        caption = written(model, sequence)
+        assert tuple(pair) not in pairwise(caption) and last not in caption[:-1]
+        if beams > 1:
+            allowed = {
+                words: float(score) / len(words) ** 2
+                for steps in range(1, STEPS + 1)
+                for words, _, score in enumerate_captions(model, feature, steps)
+                if tuple(pair) not in pairwise(words) and last not in words[:-1]
+                if len(words) == STEPS or words[-1] in (last, model.config.eos_token_id)
+            }
+            assert caption == max(allowed, key=allowed.get)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}])
+def test_a_logits_processor_knows_each_input_by_its_row(model, options, random_features):
+    end, words = model.config.eos_token_id, model.attached_processor().token_ids(["red square circle"])[0]
+    wanted = [(words[0], end), (*words, end), (words[2], words[1], end)]
+
+    def allowed(item, tokens):
+        return [wanted[item][min(len(tokens), len(wanted[item])) - 1]]
+
+    forcing = LogitsProcessorList([PrefixConstrainedLogitsProcessor(allowed, options.get("num_beams", 1))])
+    found = model.generate(features=random_features(model, 3), logits_processor=forcing, **options)
+    assert [written(model, sequence) for sequence in found] == wanted

@@ -108,7 +108,7 @@ class Adapter(Predictor):
     def prepare_for(self, rows: Any) -> None:
         """Is called with the training rows before the first step."""
         self.files.attach_calibration(None)  # It is for the weights as they were.
-        if self.files.ngram_frequencies() is None:
+        if self.files.ngram_frequencies() is None and any(rows.captions):
             chosen = range(0, len(rows), math.ceil(len(rows) / _NGRAM_INPUTS))
             self.files.attach_ngram_frequencies(NgramFrequencies.count(list(map(rows.token_ids, chosen))))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from torch import Tensor
 
 from dataset_scripts.model_captions import all_captions
@@ -109,6 +109,11 @@ def with_captions(dataset: Dataset, split: str, or_by_model: bool = False) -> Da
 
 
 def require_columns(dataset: Dataset, split: str) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            f"The {split} data is streamed, but features are cached and rewards prepared for all rows at the start. "
+            "Load it without streaming=True, or keep a part with Dataset.from_list(list(data.take(1000)))."
+        )
     if not isinstance(dataset, Dataset) or not {"id", "file", "captions"} <= set(dataset.column_names):
         raise ValueError(
             f"The {split} data must be one split of what captioner.load_captions returns, with the columns id, "

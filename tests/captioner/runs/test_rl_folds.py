@@ -60,7 +60,7 @@ def test_rl_that_helps_is_kept_and_resumes_to_the_same_model(run, tmp_path):
     assert kept[0] != after_xe[0] and (after_xe[1], kept[1]) == (1, 0.7)
     scored = captioner.evaluate(run.data, model=tmp_path / "kept", metrics="rouge_l")
     assert scored["rouge_l"] == pytest.approx(result["validation"]["rloo"]["rouge_l"])
-    assert "4-fold cross-validation on 16" in result["verdict"] and "discarded" not in result["verdict"]
+    assert "by cross-validation on 16" in result["verdict"] and "discarded" not in result["verdict"]
 
     with pytest.raises(OSError, match="disk is gone"):
         run("resumed", gain=1, fails_at=7)
@@ -86,6 +86,7 @@ def test_a_higher_score_may_not_cost_the_form_or_distinct_captions():
 
 
 def test_inputs_share_the_reward_of_a_caption_unless_it_is_their_own():
-    reward = shared_among_inputs(lambda rows, *_: np.full(len(rows), 6.0), [["a dog"], ["a cat"], ["an owl"]])
+    references = [["a dog"], ["a cat"], ["an owl"]]
     rows, captions = [0, 1, 1, 2, 2, 2], ["a dog", "a dog", "a dog", "a dog", "a bird", "a bird"]
-    assert reward(rows, captions, [True] * 6).tolist() == [6, 2, 2, 2, 6, 6]
+    assert shared_among_inputs(np.full(6, 6.0), rows, captions, references).tolist() == [6, 2, 2, 2, 6, 6]
+    assert shared_among_inputs(np.full(6, -6.0), rows, captions, references).tolist() == [-6] * 6

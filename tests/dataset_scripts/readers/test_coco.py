@@ -66,6 +66,14 @@ def test_streaming_gives_the_same_rows(coco):
     assert {split: list(rows) for split, rows in streamed.items()} == {s: rows.to_list() for s, rows in loaded.items()}
 
 
+def test_a_part_of_a_split_and_a_cache_dir(coco, tmp_path_factory):
+    first, cache = load_coco_karpathy(coco)["train"][0], tmp_path_factory.mktemp("own-cache")
+    assert load_coco_karpathy(coco, split="train[:1]", cache_dir=cache).to_list() == [first]
+    assert next(iter(load_coco_karpathy(coco, split="train", cache_dir=cache, streaming=True))) == first
+    with pytest.raises(ValueError, match="take"):
+        load_coco_karpathy(coco, split="train[:1]", streaming=True)
+
+
 def test_the_builders_cache_follows_the_file(coco, write, tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("builder"))
     for caption in ("a dog", "a cat"):
