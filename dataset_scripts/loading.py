@@ -75,14 +75,11 @@ def as_rows(dataset: Any) -> Any:
     if not isinstance(dataset, Dataset) or {"id", "file", "captions"} <= set(dataset.column_names):
         return dataset
     files = [str(Path(file).absolute()) for file in files_in(read_dataset(dataset, "the data set"))]
-    rows = with_column(dataset, "file", files, Value("string"))
-    if "id" not in rows.column_names:
-        rows = with_column(rows, "id", list(map(str, range(len(rows)))))
-    return (
-        rows
-        if "captions" in rows.column_names
-        else with_column(rows, "captions", [[]] * len(rows), List(Value("string")))
-    )
+    if "id" not in dataset.column_names:
+        dataset = with_column(dataset, "id", list(map(str, range(len(files)))))
+    if "captions" not in dataset.column_names:
+        dataset = with_column(dataset, "captions", [[]] * len(files), List(Value("string")))
+    return with_column(dataset, "file", files, Value("string"))
 
 
 def to_datasets(annotations: Annotations) -> DatasetDict:
