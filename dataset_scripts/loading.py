@@ -1,7 +1,7 @@
 """Items as `datasets` rows."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow
 import xxhash
@@ -28,7 +28,7 @@ from dataset_scripts.tables.arrow import read_dataset
 
 _RECORDS = ("context", "attributes")  # Each holds a text under the name of each of its columns.
 
-Splits = str | NamedSplit | list[str] | None
+Splits: TypeAlias = str | NamedSplit | list[str] | None
 
 
 def load_captions(source: Any, *, split: Splits = None, cache_dir: PathName | None = None, **options: Any) -> Any:

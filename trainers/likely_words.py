@@ -149,7 +149,8 @@ def _spellings(texts: list[str], words: list[str], processor: CaptioningProcesso
             begun[token][word_at.get(place)] += repeats
     spelt = [counts.most_common(1)[0][0] for counts in typed]
     begun.pop(processor.tokenizer.unk_token_id, None)
-    first = {token: word for token in sorted(begun) if (word := begun[token].most_common(1)[0][0]) is not None}
+    usual = {token: begun[token].most_common(1)[0][0] for token in sorted(begun)}
+    first = {token: number for token, number in usual.items() if number is not None}
     listed = [tokens[:PROMPT_TOKENS] for tokens in processor.token_ids([f"{word}," for word in spelt])]
     return spelt, {
         "spellings": padded_ids(listed),

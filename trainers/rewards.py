@@ -85,7 +85,7 @@ class MixedReward:
         if terms.metrics:
             facts = facts_of(dataset) if FACTS in self._metric_weights else None
             self._metrics = prepare_reward(terms.metrics, self._references, tokenizer, facts)
-        self._functions = {}
+        self._functions: dict[str, tuple[float, Any]] = {}
         for number, (weight, function) in enumerate(terms.functions, start=1):
             name = name_of(function)
             if name in self._functions or name in self._metric_weights:  # As with two lambdas.

@@ -21,7 +21,7 @@ from modeling_captioning.frozen_backbone import frozen_copy
 from modeling_captioning.hub_download import optional_file
 from modeling_captioning.layers_linear import FEWEST_WEIGHTS
 from modeling_captioning.layers_siglip import has_bfloat16
-from modeling_captioning.onednn import suits
+from modeling_captioning.onednn import is_always_faster, suits
 
 _CACHE_VERSION = 1
 _PROMPT = "a photo of {}"
@@ -64,7 +64,7 @@ class TextTower:
                 if isinstance(layer, torch.nn.Linear):
                     layer.bfloat16()
             return torch.autocast("cpu", torch.bfloat16)(tower.forward)
-        return frozen_copy(tower) if suits(next(tower.parameters())) else tower
+        return frozen_copy(tower) if is_always_faster() and suits(next(tower.parameters())) else tower
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> Tensor:

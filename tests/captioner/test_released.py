@@ -86,3 +86,11 @@ def test_the_marks_of_a_filled_table_and_of_xmp_still_tell_a_models_captions():
     for source in (RELEASED / "v1-marked/table/filled.csv", RELEASED / "v1-marked/xmp"):
         (row,) = captioner.load_captions(source)["train"]
         assert (row["captions"], row["model_captions"]) == ([], ["a blue circle"])
+
+
+def test_likely_words_are_what_they_were_and_steer_the_model_as_they_did():
+    pipe, picture = captioner.pipeline(RELEASED / "v2-vlm"), RELEASED / "test-0000.png"
+    words = pipe(picture, return_likely_words=True)[0]["likely_words"]
+    assert list(words)[:2] == ["triangle", "green"] and words["triangle"] == pytest.approx(0.7887, abs=5e-3)
+    tokens = pipe.model.generate(**pipe.processor(images=picture), num_beams=1, max_new_tokens=6)
+    assert tokens[0].tolist() == [1, 207, 45, 45, 45, 225, 152]

@@ -238,10 +238,18 @@ def test_what_cannot_be_exported_is_refused(captioner, exported, make_model, tin
         script.Captioner(newer)
 
 
-def test_an_export_of_version_1_still_runs_and_can_be_replaced(python, tmp_path):
-    folder = shutil.copytree(RELEASED / "v1-export", tmp_path / "export")
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("v1-export", "a blue circle"),
+        ("v3-export", "a blue triangle"),
+        ("v4-export", "a blue circle to the left of a blue circle"),
+    ],
+)
+def test_an_export_of_each_version_still_runs_and_can_be_replaced(python, tmp_path, name, written):
+    folder = shutil.copytree(RELEASED / name, tmp_path / "export")
     picture = RELEASED / "shapes/train-0000.png"
-    assert python(folder / "caption.py", picture).stdout == f"{picture}\ta blue circle\n"
+    assert python(folder / "caption.py", picture).stdout == f"{picture}\t{written}\n"
     with pytest.raises(FileExistsError, match="holds an export"):
         api.export(folder, model=RELEASED / "v2-start")
     api.export(folder, model=RELEASED / "v2-start", num_beams=4, consensus_samples=8, overwrite=True)
