@@ -10,7 +10,6 @@ from captioner.runs.caption_traits import first_captions
 from captioner.runs.settings import BUNDLED, VLM, Layer
 from captioner.runs.validation_inputs import MOST_CROSS_VALIDATED, USUAL_FOLDS, folds_to_train
 from dataset_scripts.model_captions import all_captions
-from modeling_captioning.confidence import FEWEST_FOR_PROBABILITY
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 
 
@@ -21,7 +20,7 @@ class Prices(NamedTuple):
     trained_token: float
     sampled_token: float  # In RL, which draws it and then trains on it.
     caption: float  # For each token of a validation caption, with all that decoding tries on the way.
-    confidence: float  # The same, with the samples that calibrate its confidence.
+    confidence: float  # The same, with the search or the samples that calibrate its confidence.
     overhead: float
 
 
@@ -31,12 +30,14 @@ class Cost(NamedTuple):
 
 
 _PRICES = {
-    VLM: Prices(frame=300e9, trained_token=1.4e9, sampled_token=1.8e9, caption=1.5e9, confidence=12e9, overhead=5e12),
+    VLM: Prices(frame=330e9, trained_token=1.4e9, sampled_token=1.8e9, caption=1.5e9, confidence=12e9, overhead=5e12),
     BUNDLED: Prices(
         frame=50e9, trained_token=0.03e9, sampled_token=0.025e9, caption=0.1e9, confidence=0.2e9, overhead=12e12
     ),
 }
-_FRAMES_OF_A_CLIP = {VLM: 1, BUNDLED: 9}  # The ninth is a close-up of what moves.
+# SmolVLM's likely words take a second picture's time. The bundled model's ninth frame is a close-up of what moves.
+_FRAMES_OF_A_CLIP = {VLM: 2, BUNDLED: 9}
+_TOKENS_BESIDE_WORDS = {VLM: 6, BUNDLED: 1}  # The end, and what reading a request costs.
 _MOST_CALIBRATED = 300
 _ROUGH_TOKEN = re.compile(r"[A-Z]?[a-z]{1,7}|[A-Z]{1,2}|\S")
 
@@ -45,7 +46,8 @@ def cost_of(start: str, data: DatasetDict, settings: Layer, has_clips: bool) -> 
     prices, xe, train = _PRICES[start], settings["xe"], data["train"]
     counts = [min(len(texts), settings.get("captions_per_image") or len(texts)) for texts in all_captions(train)]
     counts = [count for count in counts if count][: settings.get("train_inputs")]
-    tokens = 1 + mean([len(_ROUGH_TOKEN.findall(caption)) for caption in first_captions(train)] or [0])
+    lengths = [len(_ROUGH_TOKEN.findall(caption)) for caption in first_captions(train)]
+    tokens = _TOKENS_BESIDE_WORDS[start] + mean(lengths or [0])
     inputs, validated, trainings = len(counts), len(counts) // 10, 1
     if "validation" in data:
         validated = len(data["validation"]["id"][: settings.get("validation_inputs")])
@@ -68,7 +70,7 @@ def cost_of(start: str, data: DatasetDict, settings: Layer, has_clips: bool) -> 
         training += (1 if trainings > 1 else validations) * validated * prices.caption
     if trainings == 1:
         training += (1 + has_rl) * min(validated, _MOST_CALIBRATED) * prices.confidence
-    elif start == BUNDLED or validated >= FEWEST_FOR_PROBABILITY:
+    else:
         training += (1 + has_rl) * validated * prices.confidence
     frames = _FRAMES_OF_A_CLIP[start] if has_clips else 1
     return Cost(inputs * frames * prices.frame, tokens * training + prices.overhead)

@@ -44,7 +44,7 @@ class TextTower:
 
     def __init__(self, backbone: str, device: Any = "cpu", may_round: bool = False) -> None:
         try:
-            self._tower, self._tokenizer = _load_text_tower(backbone)
+            self._tower, self._source = _load_text_tower(backbone)
         except OSError as error:
             raise OSError(
                 f"The text tower of {backbone} cannot be loaded: {str(error).splitlines()[0]} "
@@ -55,6 +55,12 @@ class TextTower:
         # Reading all of the table of tokens would take 0.8 GB, and the layers tell one tower from another.
         self._digest = weights_digest(self._tower.encoder) + "-bfloat16" * self._rounds
         self._stores: dict[str, FeatureStore] = {}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """It takes seconds and 0.4 GB, which texts in the cache do not need."""
+        with quiet_loading():
+            return AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
 
     @cached_property
     def _fastest(self) -> Any:
@@ -112,4 +118,4 @@ def _load_text_tower(backbone: str) -> tuple[Any, Any]:
         )
         if report["missing_keys"]:
             raise ValueError(f"The backbone {backbone} lacks its text tower's weights. Choose a complete checkpoint.")
-        return tower.eval().requires_grad_(False), AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return tower.eval().requires_grad_(False), source
