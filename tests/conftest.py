@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ settings.load_profile("seeded")
 
 # No test needs the Hub. Those of pushing and pulling bring a stand-in, and lift this.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Nor may one pass only because this machine has fetched a model.
+os.environ["HF_HOME"] = (_empty_home := tempfile.TemporaryDirectory()).name
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two workers share the cores, and the models are tiny.
 # Tests compare bits and mix in tensors of their own, so only those that ask for the GPUs see them.
 os.environ.setdefault("CAPTIONING_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))

@@ -170,16 +170,20 @@ def _has_form(data: DatasetDict) -> bool:
     return bool(context_columns(data)) or ("train" in data and follows_form(first_captions(data["train"])))
 
 
+def _has_titles(data: DatasetDict) -> bool:
+    return "train" in data and must_be_spelt(first_captions(data["train"]))
+
+
 def _vlm_defaults(data: DatasetDict) -> Layer:
-    return merged(_stage_defaults("lora"), _start_file("vlm"), _start_file("vlm-form") if _has_form(data) else {})
+    kinds = ["vlm-form"] if _has_form(data) else ["vlm-titles"] if _has_titles(data) else []
+    return merged(_stage_defaults("lora"), *map(_start_file, ["vlm", *kinds]))
 
 
 def _vlm_decoding(data: DatasetDict) -> Layer:
     """Consensus doubles the time of a search. It pays for titles, whose rare names a search would risk."""
     if _has_form(data):  # There is one right caption, and the model is sure of it.
         return {"num_beams": 1}
-    has_titles = "train" in data and must_be_spelt(first_captions(data["train"]))
-    return {"num_beams": 4, "length_penalty": 1.0, **({"consensus_samples": 8} if has_titles else {})}
+    return {"num_beams": 4, "length_penalty": 1.0, **({"consensus_samples": 8} if _has_titles(data) else {})}
 
 
 def _stage_defaults(kind: str) -> Layer:

@@ -73,7 +73,7 @@ def test_the_record_names_the_revision_of_the_bundled_backbone(hub, pinned, shap
     assert record_in(folder)["model"]["revision"] == commit and commit in (folder / "README.md").read_text()
 
 
-def test_smolvlm_comes_from_its_pinned_revision_by_every_way(hub, stock_folder, captioner, shapes, tmp_path):
+def test_smolvlm_comes_from_its_pinned_revision_by_every_way(hub, pinned, stock_folder, captioner, shapes, tmp_path):
     name, commit = modeling_vlm.DEFAULT_VLM, "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
     files = files_of(stock_folder("smolvlm"))
     hub.add(name, dict.fromkeys(files, b"changed upstream"))

@@ -42,7 +42,7 @@ def test_the_auto_classes_and_the_stock_pipeline_load_it(tiny_model_folder, shap
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "saved in format 2.*Upgrade"),
+        ({"format_version": 3}, "saved in format 3.*Upgrade"),
         ({"hidden_size": 17}, "of the wrong shape"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hiden_size": 16}, "Did you mean 'hidden_size'"),

@@ -78,5 +78,5 @@ def test_mlaic_shows_its_tags_objects_and_attention(make_model, files, pipe):
         np.testing.assert_allclose(caption["attention"].sum((1, 2)), 1, rtol=1e-5)
         assert list(caption["objects"].values()) == sorted(caption["objects"].values(), reverse=True)
         assert caption["objects"].keys() == set(model.config.object_names)
-    with pytest.raises(ValueError, match="needs an MLAIC model"):
+    with pytest.raises(ValueError, match="trained as MLAIC"):
         pipe(files[0], return_tags=True)

@@ -1,6 +1,6 @@
 """Runs commands, given as JSON, on the accelerator. Prints each one's status, output and use of it.
 
-With SIM_LIKE set, that is the simulated one.
+With SIM_LIKE set, that is the simulated one. WORD_TOWER stands in for the tower of likely words.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ if is_simulated := "SIM_LIKE" in os.environ:
     import simulated_device
 
 from caption_cli.main import main
+from modeling_captioning import bundled
 
 
 def work_done():
@@ -23,6 +24,7 @@ def work_done():
     return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
+bundled.backbone_name = lambda: os.environ["WORD_TOWER"]
 loaders, results = [], []
 real_iter = torch.utils.data.DataLoader.__iter__
 torch.utils.data.DataLoader.__iter__ = lambda self: loaders.append(self.num_workers) or real_iter(self)

@@ -22,11 +22,12 @@ simulated = pytest.mark.skipif(
 
 
 @pytest.fixture
-def on_device(python, tmp_path):
+def on_device(python, siglip, tmp_path):
     def run(commands, like=None):
         words = json.dumps([list(map(str, command)) for command in commands])
         environment = {"SIM_LIKE": like} if like else {"CUDA_VISIBLE_DEVICES": GPUS}
-        ran = python(PROGRAMS / "on_device.py", words, CAPTIONER_CACHE=str(tmp_path / "cache"), **environment)
+        environment |= {"CAPTIONER_CACHE": str(tmp_path / "cache"), "WORD_TOWER": str(siglip)}
+        ran = python(PROGRAMS / "on_device.py", words, **environment)
         assert ran.returncode == 0, ran.stderr
         results = json.loads(ran.stdout)
         for command, result in zip(commands, results, strict=True):

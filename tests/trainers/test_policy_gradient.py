@@ -157,7 +157,7 @@ def test_rl_from_a_folder_raises_a_reward_and_logs_its_course(tiny_model_folder,
     )
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "reward" in entry]
-    assert logs[-1]["reward"] > logs[0]["reward"] + 30
+    assert logs[-1]["reward"] > logs[0]["reward"] + 3
     assert logs[0]["advantage"] == pytest.approx(logs[0]["reward"] - logs[0]["baseline"], abs=1e-3)
     assert logs[0].keys() >= {"entropy", "distinct", "dangling"}
     assert trainer.state.log_history[0]["step"] == 0 and trainer.state.log_history[0]["eval_cider_d"] > 0

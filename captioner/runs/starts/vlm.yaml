@@ -8,7 +8,7 @@ xe:
   learning_rate: 1.2e-3
   batch_size: 8
   num_train_epochs: 2
-  # Prose does best after a third of these steps, and titles after all of them. Validation decides.
+  # Prose does best after a third of these steps, and captions that are more alike later. Validation decides.
   fewest_steps: 90
   most_epochs: 12
   warmup_steps: 0.1

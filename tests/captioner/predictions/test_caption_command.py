@@ -294,7 +294,7 @@ def test_impossible_flags(flag, photos, run):
 
 
 def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):
-    assert "only an MLAIC model" in run("p", "--explain", "p/maps", status=2).err
+    assert "this model has neither" in run("p", "--explain", "p/maps", status=2).err
     pipe.predictor.details = ["return_attention"]
     monkeypatch.setattr(
         "captioner.predictions.explanations.draw_explanation",

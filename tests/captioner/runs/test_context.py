@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -14,6 +15,7 @@ from PIL import Image
 import captioner as api
 from captioner.web.options import ServeOptions
 from captioner.web.serving import serving_app
+from modeling_captioning import bundled
 from modeling_captioning.context import context_text, facts_in_text, with_slots, with_slots_filled
 from tests.captioner.web.test_chat_api import client_of, data_url, messages
 from tests.modeling_captioning.test_vlm import log_probability
@@ -29,13 +31,21 @@ def write_table(path, rows):
     return path
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tiny_word_tower(siglip):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bundled, "backbone_name", lambda: str(siglip))
+        yield
+
+
 @pytest.fixture(scope="module")
 def table(shapes, tmp_path_factory):
     """Each picture comes with every colour, so only the facts can tell its caption."""
-    rows = [
-        (file, colour, f"a {colour or 'plain'} thing") for file in shapes["train"]["file"][:8] for colour in COLOURS
-    ]
-    return write_table(tmp_path_factory.mktemp("facts") / "shop.csv", [("image", "Colour", "caption"), *rows])
+    folder = tmp_path_factory.mktemp("facts")
+    # Ids decide what is held out, so they must not hold a temporary folder's name.
+    files = [Path(shutil.copy(file, folder)).name for file in shapes["train"]["file"][:8]]
+    rows = [(file, colour, f"a {colour or 'plain'} thing") for file in files for colour in COLOURS]
+    return write_table(folder / "shop.csv", [("image", "Colour", "caption"), *rows])
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +53,8 @@ def model(table, stock_folder):
     settings = {
         "model": "vlm",
         "backbone": stock_folder("smolvlm"),
-        "max_steps": 150,
-        "learning_rate": 0.02,
+        "max_steps": 250,
+        "learning_rate": 0.015,
         "folds": 1,
     }
     api.train(table, table.with_name("model"), context_column="colour", **settings)
