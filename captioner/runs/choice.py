@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import yaml
 from datasets import DatasetDict
 from transformers import PreTrainedConfig
 
+from caption_common.messages import muted
 from captioner.runs.caption_traits import first_captions, follows_form, is_foreign_text, must_be_spelt
 from captioner.runs.media_traits import has_ordered_frames, has_several_frames
 from captioner.runs.picking import pick_start
@@ -67,10 +69,12 @@ def choose_start(given: UserSettings, data: DatasetDict, tells_time: bool = True
             "language. --init bundled starts from the bundled model."
         )
         return _new_model(values, data, "new")
-    starts = {VLM: _new_model(values | {"model": VLM}, data), BUNDLED: _going_on_from(BUNDLED, values, data)}
+    starts = {VLM: partial(_new_model, values | {"model": VLM}), BUNDLED: partial(_going_on_from, BUNDLED, values)}
     if "train" not in data:  # The plan says what is wrong with it.
-        return starts[BUNDLED]
-    return starts[pick_start(data, {name: merged(start, values) for name, start in starts.items()}, tells_time)]
+        return starts[BUNDLED](data)
+    with muted():  # Only the chosen start may say what it will do.
+        settings = {name: merged(defaults_for(data), values) for name, defaults_for in starts.items()}
+    return starts[pick_start(data, settings, tells_time)](data)
 
 
 def architecture_of_init(init: str) -> str:

@@ -58,13 +58,14 @@ def test_the_captions_pick_the_start(data_of, caplog, monkeypatch, captions, cou
     assert reason in caplog.text and "should take" in caplog.text and other in caplog.text
 
 
-def test_clips_with_set_captions_keep_the_start_that_sees_motion(data_of, shapes, tmp_path):
+def test_clips_with_set_captions_keep_the_start_that_sees_motion(data_of, shapes, tmp_path, caplog):
     from PIL import Image
 
     first, second = (Image.open(row["file"]) for row in shapes["train"].select([0, 1]))
     first.save(tmp_path / "clip.gif", save_all=True, append_images=[second])
-    assert resolved(data_of(TITLES, file=tmp_path / "clip.gif")).motion
-    assert resolved(data_of(VARIED, file=tmp_path / "clip.gif")).model == "vlm"
+    caplog.set_level("INFO")
+    assert resolved(data_of(VARIED, file=tmp_path / "clip.gif")).model == "vlm" and "what moves" not in caplog.text
+    assert resolved(data_of(TITLES, file=tmp_path / "clip.gif")).motion and "what moves" in caplog.text
     assert resolved(data_of(VARIED, file=tmp_path / "clip.gif"), motion=True).init == "bundled"
 
 
@@ -118,6 +119,11 @@ def test_a_few_plain_sentences_are_prose(data_of, sentence):
     captions = [sentence.format(*WORDS[row::6]) for row in range(6)]
     rates = [resolved(data_of(texts, 6), model="vlm").xe["learning_rate"] for texts in (captions, VARIED, CATALOGUE)]
     assert rates[0] == rates[1] < rates[2]
+
+
+def test_titles_are_first_validated_later_than_prose(data_of):
+    prose, titles = (resolved(data_of(texts), model="vlm").xe["eval_steps"] for texts in (VARIED, TITLES))
+    assert titles == pytest.approx(2 * prose)
 
 
 def test_an_architecture_that_the_start_cannot_take_is_refused(data_of):
