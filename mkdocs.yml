@@ -11,5 +11,5 @@ nav:
   - Make a model: [data.md, labelling.md, training.md, running.md]
   - Use it: [captioning.md, models.md, shipping.md]
   - Measure it: [scoring.md, studies.md, results.md]
-  - Go further: [papers.md, datasets.md, fine-tuning.md, python.md, architecture.md]
+  - Go further: [papers.md, gpc.md, mlaic.md, datasets.md, fine-tuning.md, python.md, architecture.md]
   - Look up: [reference.md, glossary.md, repository/CHANGELOG.md]
