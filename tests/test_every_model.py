@@ -141,7 +141,9 @@ def a_second_load_finds_the_features_in_the_cache(case, shapes, tmp_path, monkey
     assert captions[0] == captions[1]
 
 
-def it_is_cross_validated(case, shapes, tmp_path, **_):
+def it_is_cross_validated(case, shapes, tmp_path, request, **_):
+    if case.kind == "vlm":
+        request.getfixturevalue("smolvlm")  # It gains a tower for its likely words.
     settings = {"folds": 2, "objective": "xe", "max_steps": 2, "eval_steps": 2, "forget": True}
     rows = shapes["test"].select(range(4))
     if case.kind == "ensemble":

@@ -11,6 +11,7 @@ import captioner as api
 from captioner.runs import cross_validation, validation_inputs
 from modeling_captioning.confidence import USUAL_SLOPE
 from tests.flags import resolved
+from tests.paths import PROGRAMS
 from trainers import CaptionTrainer
 from trainers.adapters.stock import machine
 
@@ -96,10 +97,10 @@ def test_a_stopped_run_ends_with_the_same_weights(smolvlm, folder_of, tmp_path, 
     ).read_bytes()
 
 
-def test_two_processes_cross_validate_it(smolvlm, python, folder_of, tmp_path):
+def test_two_processes_cross_validate_it(smolvlm, bundle_folder, siglip, python, folder_of, tmp_path):
     flags = ["--data", folder_of("photos", range(16), lambda _: FORM), "--model", "vlm", "--backbone", smolvlm]
     flags += ["--output-dir", tmp_path / "model", "--max-steps", 12, "--folds", 2, *ONE_CAPTION]
-    result = python("-m", "caption_cli", "train", *flags, processes=2)
+    result = python(PROGRAMS / "with_bundle.py", bundle_folder, "train", *flags, processes=2, cwd=siglip.parent)
     assert result.returncode == 0, result.stderr
     stage = record(tmp_path / "model")["stages"][-1]
     assert stage["processes"] == 2 and stage["validation"]["step"] > 0
