@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 
 import numpy as np
@@ -15,10 +15,11 @@ from caption_metrics.tokenizers import as_typed, resolve_tokenizer, split_captio
 from caption_metrics.tokens import Tokens
 
 _TYPED = "typed_rouge_l"  # ROUGE-L that counts case and marks.
+_WITHOUT_END = "cider_d_without_end"  # As many papers have it. It pays for captions that stop in mid-phrase.
 FACTS = "facts"  # The share of a row's facts that the caption has right.
 _METRIC_OF = {"cider_d": "cider_d", "rouge_l": "rouge_l"}
 _METRIC_OF |= {f"bleu_{order}": "bleu" for order in (1, 2, 3, 4)}
-_NAMES = (*_METRIC_OF, _TYPED, FACTS)
+_NAMES = (*_METRIC_OF, _TYPED, _WITHOUT_END, FACTS)
 _TERM = re.compile(r"(?:(?P<weight>[\d.]+(?:e-?\d+)?)\s*\*\s*)?(?P<name>\w+)")
 
 
@@ -58,13 +59,17 @@ def prepare_reward(
     weights = parse_reward(spec)
     captions, per_item = flatten_references(references)
 
-    def prepared(texts: list[str], tokenizer: str) -> References:
+    def prepared(texts: list[str], tokenizer: str, with_end: bool = True) -> References:
         return References(
-            Tokens.of(split_captions(texts, tokenizer, independent=True), repeat(True)), per_item, tokenizer
+            Tokens.of(split_captions(texts, tokenizer, independent=True), repeat(with_end)), per_item, tokenizer
         )
 
-    typed = prepared(as_typed(captions), "whitespace") if _TYPED in weights else None
-    reward = Reward(weights, prepared(captions, resolve_tokenizer(tokenizer, captions)), typed, facts)
+    tokenizer, others = resolve_tokenizer(tokenizer, captions), {}
+    if _TYPED in weights:
+        others[_TYPED] = prepared(as_typed(captions), "whitespace")
+    if _WITHOUT_END in weights:
+        others[_WITHOUT_END] = prepared(captions, tokenizer, with_end=False)
+    reward = Reward(weights, prepared(captions, tokenizer), others, facts)
     # Builds the indexes that these scores need now, so that the first training step does not.
     reward([0], [""], [True])
     return reward
@@ -72,11 +77,12 @@ def prepare_reward(
 
 class Reward:
     def __init__(
-        self, weights: dict[str, float], references: References, typed: References | None, facts: Facts | None
+        self, weights: dict[str, float], references: References, others: dict[str, References], facts: Facts | None
     ) -> None:
+        """`others` has the references of each score that reads them in a way of its own."""
         self._weights = weights
         self._metrics = list(dict.fromkeys(_METRIC_OF[name] for name in weights if name in _METRIC_OF))
-        self._references, self._typed, self._facts = references, typed, facts
+        self._references, self._others, self._facts = references, others, facts
 
     def __call__(self, items: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> np.ndarray:
         """The unscaled reward of each raw caption, against the references of the input `items[i]`.
@@ -97,15 +103,21 @@ class Reward:
         if indices.min() < 0 or indices.max() >= inputs:
             raise ValueError(f"items must be from 0 to {inputs - 1}, but run from {indices.min()} to {indices.max()}")
 
-        def scores_of(metrics: list[str], references: References, texts: Sequence[str]) -> dict[str, np.ndarray]:
-            tokens = Tokens.of(split_captions(texts, references.tokenizer, independent=True), ended)
+        def scores_of(
+            metrics: list[str], references: References, texts: Sequence[str], ends: Iterable[bool] = ended
+        ) -> dict[str, np.ndarray]:
+            tokens = Tokens.of(split_captions(texts, references.tokenizer, independent=True), ends)
             batch = Batch(references, indices, tokens)
             found = (METRICS[name].aggregate(METRICS[name].statistics(batch)) for name in metrics)
             return {name: values for scores in found for name, values in scores.items()}
 
         scores = scores_of(self._metrics, self._references, captions)
-        if self._typed is not None:
-            scores[_TYPED] = scores_of(["rouge_l"], self._typed, as_typed(captions))["rouge_l"]
+        if _TYPED in self._others:
+            scores[_TYPED] = scores_of(["rouge_l"], self._others[_TYPED], as_typed(captions))["rouge_l"]
+        if _WITHOUT_END in self._others:
+            scores[_WITHOUT_END] = scores_of(["cider_d"], self._others[_WITHOUT_END], captions, repeat(False))[
+                "cider_d"
+            ]
         if self._facts and FACTS in self._weights:
             scores[FACTS] = self._facts.shares_right(captions, items)
         return {name: scores[name] for name in self._weights}

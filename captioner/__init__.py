@@ -20,7 +20,7 @@ _NAMES = {
     """,
     "dataset_scripts": """
         load_captions load_coco_karpathy load_tgif CocoKarpathyBuilder TgifBuilder keep_captions add_supertags
-        add_objects register_format Format Item
+        add_objects object_synonyms register_format Format Item
     """,
     "modeling_captioning": """
         LstmCaptionerConfig LstmCaptionerForConditionalGeneration MlaicConfig MlaicForConditionalGeneration

@@ -25,6 +25,7 @@ from dataset_scripts.builders import (
 )
 from dataset_scripts.loading import load_captions as load_captions
 from dataset_scripts.objects import add_objects as add_objects
+from dataset_scripts.objects import object_synonyms as object_synonyms
 from dataset_scripts.readers.format import Format as Format
 from dataset_scripts.readers.items import Item as Item
 from dataset_scripts.readers.registry import register_format as register_format

@@ -12,6 +12,7 @@ _MODULES = {
     "TgifBuilder": "builders",
     "keep_captions": "selection",
     "add_objects": "objects",
+    "object_synonyms": "objects",
     "add_supertags": "supertags",
     "register_format": "readers.registry",
     "Format": "readers.format",

@@ -1,6 +1,7 @@
 """Object labels for MLAIC: the data's own, the nouns of its captions, or what a detector finds."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from typing import Any
 
 from datasets import ClassLabel, Dataset, DatasetDict, List
@@ -12,6 +13,9 @@ from modeling_captioning.backbones import portable_name
 from modeling_captioning.words import split_words
 
 _MOST_NOUNS, _FEWEST_INPUTS = 80, 2
+_FEWEST_USES = 5
+_LEAST_PRECISION = 0.8  # Of the inputs whose captions have a synonym, the share that have its category.
+_LEAST_Z = 3.0  # How far beyond chance the two must go together, in standard errors.
 # Supertags also mark these as nouns, but they name a place in the picture or an amount, not a thing.
 _NO_THINGS = frozenset(
     {"front", "top", "side", "middle", "background", "foreground", "edge", "one", "other", "group", "couple"}
@@ -62,6 +66,38 @@ def add_objects(
         for split, rows in data.items()
     }
     return DatasetDict(labelled), facts
+
+
+def object_synonyms(rows: Dataset, most: int = 8) -> dict[str, list[str]]:
+    """For each object category, up to `most` further words that the captions use for it, such as "man" for "person".
+
+    A word goes to the one category with which it correlates most, if the inputs that have the word nearly always
+    have that category. So "kitchen" may go to "oven": the gate learns how far to trust each pair.
+    """
+    names = rows.features["objects"].feature.names
+    inputs = [
+        ({word for caption in captions for word in split_words(caption)}, set(objects))
+        for captions, objects in zip(rows["captions"][:], rows["objects"][:], strict=True)
+        if captions and objects is not None
+    ]
+    with_word = Counter(word for words, _ in inputs for word in words)
+    with_object = Counter(number for _, objects in inputs for number in objects)
+    with_both = Counter((word, number) for words, objects in inputs for word in words for number in objects)
+
+    best: dict[str, tuple[float, int]] = {}
+    for (word, number), both in with_both.items():
+        word_share, object_share = with_word[word] / len(inputs), with_object[number] / len(inputs)
+        variance = word_share * (1 - word_share) * object_share * (1 - object_share)
+        if variance and both >= _LEAST_PRECISION * with_word[word]:
+            z = (both - with_word[word] * object_share) / math.sqrt(len(inputs) * variance)
+            best[word] = max(best.get(word, (0.0, 0)), (z, number))
+
+    synonyms: dict[str, list[str]] = defaultdict(list)
+    named = {word for name in names for word in split_words(name.replace("_", " "))}
+    for word, (z, number) in sorted(best.items(), key=lambda entry: (-entry[1][0], entry[0])):
+        if z >= _LEAST_Z and with_word[word] >= _FEWEST_USES and word not in named:
+            synonyms[names[number]].append(word)
+    return {name: words[:most] for name, words in synonyms.items()}
 
 
 def _nouns(rows: Dataset) -> list[list[str]]:

@@ -1,20 +1,40 @@
-"""MLAIC's object classifier, and the gate through which it favours the words that name objects."""
+"""MLAIC's object task: a layer that it shares with captioning, its classifier, and its gate on the words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import initialization
 
+from .layers_linear import Linear
 from .processing_captioning import CaptioningProcessor
 
 
-def words_naming(categories: Sequence[str], processor: CaptioningProcessor) -> list[list[int]]:
-    """Pairs of a category's index and a known token of its name."""
-    spellings = processor.token_ids([name.replace("_", " ") for name in categories])
+def words_naming(
+    categories: Sequence[str], synonyms: Mapping[str, Sequence[str]], processor: CaptioningProcessor
+) -> list[list[int]]:
+    """Pairs of a category's index and a known token of its name, or of a synonym."""
+    spellings = processor.token_ids(
+        [" ".join([name.replace("_", " "), *synonyms.get(name, ())]) for name in categories]
+    )
     unknown = processor.tokenizer.unk_token_id
     return [[index, token] for index, tokens in enumerate(spellings) for token in tokens if token != unknown]
+
+
+class SharedLayer(nn.Module):
+    """Stands in for a fine-tuned CNN where the CNN is frozen: both tasks read its output, and both train it.
+
+    It is residual, and starts by changing nothing.
+    """
+
+    def __init__(self, feature_size: int, size: int) -> None:
+        super().__init__()
+        self.down, self.up = Linear(feature_size, size), Linear(size, feature_size, bias=False)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """(inputs, cells, channels), to the same."""
+        return grid + self.up(self.down(grid).relu())
 
 
 class ObjectClassifier(nn.Module):

@@ -3,22 +3,22 @@
 from .versions import OLDEST_TRANSFORMERS  # noqa: F401
 
 # isort: split
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GenerationMixin
+from transformers import GenerationMixin, initialization
 
 from .configuration_captioning import CaptionerConfig
 from .decoding_state import DecoderState, Step, Tensors
 from .decoding_tags import word_given_tag
 from .layers_attention import attention_scores
 from .layers_linear import Linear
-from .layers_objects import ObjectClassifier, ObjectGate, words_naming
+from .layers_objects import ObjectClassifier, ObjectGate, SharedLayer, words_naming
 from .layers_recurrent import LSTMCell, at_least_float32
 from .layers_repeats import RepeatBias, said_by_step
 from .losses import object_margin_loss
@@ -40,6 +40,8 @@ class MlaicConfig(CaptionerConfig):
         attention_lstm_size: Units of the attention LSTM.
         attention_size: Width of the layer that scores each cell of the grid.
         grid_size: Cells along each side of the grid.
+        shared_layer: A trained layer over the grid, as wide as the attention's, which captioning and the object task
+            share even if the backbone is frozen. Not in the paper.
         feature_scale: Multiplies what the LSTMs and the attention take from the features.
         feature_skip: The attended feature also goes, through a linear layer, to the output. Not in the paper.
         skip_gate: The language LSTM decides how much of that to let through. Not in the paper.
@@ -59,6 +61,7 @@ class MlaicConfig(CaptionerConfig):
     attention_size: int = 512
     tag_embedding_size: int = 100
     grid_size: int = 14
+    shared_layer: bool = False
     feature_scale: float | int = 1.0
     feature_skip: bool = False
     skip_gate: bool = False
@@ -93,12 +96,14 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             "hidden_size": 256,
             "attention_lstm_size": 256,
             "attention_size": 128,
+            "shared_layer": True,
             "shared_embedding": None,
             "feature_scale": 0.15,
             "feature_skip": True,
             "skip_gate": True,
             "repeat_bias": True,
         },
+        "object_synonyms": 8,
         # Consensus scores the same, and picks captions that name more things in worse grammar.
         "decoding": {"num_beams": 12, "length_penalty": 1.0},
         "xe": {"learning_rate": 2e-3, "batch_size": 4, "captions_per_example": 5},
@@ -110,6 +115,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         super().__init__(config)
         tag_size = config.tag_embedding_size if config.tag_names else 0
         h1_size, h2_size = config.attention_lstm_size, config.hidden_size
+        if config.shared_layer:
+            self.shared_layer = SharedLayer(config.feature_size, config.attention_size)
         self.attention_lstm = LSTMCell(h2_size + config.embedding_size + tag_size, h1_size)
         # Eq. 2 feeds the same mean feature at every step, so its weights stand apart and are applied once.
         self.mean_to_gates = Linear(config.feature_size, 4 * h1_size, bias=False)
@@ -137,6 +144,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
     def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
         """What depends on the image alone."""
         grid = self.standardizer(features)  # z_1 to z_L, Eq. 1: (inputs, cells, channels)
+        if self.config.shared_layer:
+            grid = self.shared_layer(grid)
         mean = self.feature_dropout(masked_mean(grid, mask))  # (inputs, channels)
         scale = self.config.feature_scale
         context = {
@@ -218,6 +227,18 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
             tag_logits = tag_logits + self.word_given_tag[words]
         return tag_logits.argmax(-1)
 
+    @torch.no_grad()
+    def own_tags(self, words: Tensor, features: Tensor, feature_mask: Tensor | None = None) -> Tensor:
+        """The tags that decoding would feed back with `words`, (inputs, captions, steps)."""
+        state = self.start_from(None, None, features, feature_mask).fan_out(words.shape[1])
+        present = is_present(self, words)
+        fed, tags, chosen = words.new_full(words.shape[:2], self.config.bos_token_id).flatten(), None, []
+        for word in words.where(present, self.config.pad_token_id).flatten(0, 1).T:
+            _, tag_logits, state = self.step(state, fed, tags)
+            fed, tags = word, self.choose_tags(cast(Tensor, tag_logits), word)
+            chosen.append(tags)
+        return torch.stack(chosen, 1).view_as(words).where(present, IGNORED)
+
     def supervise(
         self,
         state: DecoderState,
@@ -252,15 +273,21 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         backbone: str | Path,
         processor: CaptioningProcessor,
         object_names: Sequence[str] | None = None,
+        object_synonyms: Mapping[str, Sequence[str]] | None = None,
         **settings: Any,
     ) -> Self:
-        """As for the LSTM captioner. `object_names` and `tag_names` switch the two extra tasks on."""
-        return super().from_backbone(backbone, processor, object_names=object_names, **settings)
+        """As for the LSTM captioner. `object_names` and `tag_names` switch the two extra tasks on.
+
+        `object_synonyms` has further words for the gate to favour, as in `{"person": ["man", "woman"]}`.
+        """
+        settings |= {"object_names": object_names, "object_synonyms": object_synonyms}
+        return super().from_backbone(backbone, processor, **settings)
 
     @classmethod
     def _untrained(cls, processor: CaptioningProcessor, settings: dict[str, Any]) -> Self:
+        synonyms = settings.pop("object_synonyms", None) or {}
         if names := settings.pop("object_names", None):
-            settings |= {"object_names": list(names), "object_words": words_naming(names, processor)}
+            settings |= {"object_names": list(names), "object_words": words_naming(names, synonyms, processor)}
         return super()._untrained(processor, settings)
 
     def attach_tag_dictionary(self, content: bytes) -> None:
@@ -277,6 +304,8 @@ class MlaicForConditionalGeneration(Captioner, GenerationMixin):
         super()._init_weights(module)
         if isinstance(module, ObjectGate | RepeatBias):
             module.reset_parameters()
+        elif self.config.shared_layer and module is self.shared_layer.up:
+            initialization.zeros_(self.shared_layer.up.weight)
 
     @torch.no_grad()
     def explain(

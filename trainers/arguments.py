@@ -140,7 +140,9 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
     logging_steps: float = _setting(50, "Steps between log lines.")
 
     reward: str = _setting(
-        "cider_d", "cider_d, bleu_4, rouge_l, typed_rouge_l, facts, image_match, module:function, or a weighted sum."
+        "cider_d",
+        "cider_d, cider_d_without_end, bleu_4, rouge_l, typed_rouge_l, facts, image_match, module:function, or a "
+        "weighted sum.",
     )
     reward_weights: list[float] | None = _setting(None, "In Python, one for each of the trainer's reward_funcs.")
     share_reward: bool = _setting(False, "Inputs of a batch that get the same caption share its reward.")

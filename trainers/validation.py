@@ -82,9 +82,9 @@ def validate(adapter: Adapter, loader: DataLoader, limit: BatchLimit) -> Validat
     if not all(rows.captions) or "loss" not in results[0]:
         return validation
 
-    validation.metrics["loss"] = sum(result["loss"] for result in results) / sum(
-        result["labelled"] for result in results
-    )
+    labelled = sum(result["labelled"] for result in results)
+    for name in ("loss", "word_loss") if adapter.has_extra_tasks else ("loss",):
+        validation.metrics[name] = sum(result[name] for result in results) / labelled
     if tagged := sum(result.get("tags", 0) for result in results):
         validation.metrics["tag_accuracy"] = 100 * sum(result["right_tags"] for result in results) / tagged
     if rows.object_counts is not None and rows.object_counts.any():
@@ -105,6 +105,8 @@ def _run_batch(adapter: Adapter, batch: Batch) -> dict[str, Any]:
         output = adapter.forward(None, inputs, targets)
         result["labelled"] = int((targets["labels"][..., 0] != IGNORED).sum())
         result["loss"] = float(output.loss) * result["labelled"]
+        if adapter.has_extra_tasks:
+            result["word_loss"] = float(adapter.word_loss(inputs, targets["labels"])) * result["labelled"]
         if "tag_labels" in targets:
             tagged = targets["tag_labels"] != IGNORED
             result["tags"] = int(tagged.sum())

@@ -41,7 +41,7 @@ class Group:
         return float(np.mean(values)) if values else None
 
     def mean_result(self, name: str) -> float | None:
-        values = [result[name] for result in self.results.values() if result[name] is not None]
+        values = [result[name] for result in self.results.values() if result.get(name) is not None]
         return float(np.mean(values)) if values else None
 
     def gain_over(self, other: "Group | None") -> Estimate | None:

@@ -86,11 +86,22 @@ def task_table(findings: Findings) -> Table:
             "Objective": group.objective,
             **_scores(group),
             "Against the full model": gain(group, findings.like(group, without=None)),
+            "Rise in word loss": _rises_in_word_loss(group, findings.like(group, without=None)),
         }
         for group in findings.groups.values()
         if group.kind.without
     ]
     return Table(rows)
+
+
+def _rises_in_word_loss(group: Group, full: Group | None) -> str | None:
+    """For each seed. RL does not try to lower the loss."""
+    if full is None or group.kind.warm_up:
+        return None
+    pairs = [
+        (result.get("word_loss"), full.results.get(seed, {}).get("word_loss")) for seed, result in group.results.items()
+    ]
+    return ", ".join(f"{own - other:+.2f}" for own, other in pairs if own and other) or None
 
 
 def budget_table(findings: Findings) -> Table:

@@ -91,6 +91,7 @@ class Settings:
     frozen_weights: Literal["float32", "bfloat16", "4bit"] | None = _stock("the weights beneath LoRA's adapters")
 
     objects: Literal["auto", "labels", "nouns", "detector", "none"] = _task("auto", "where object labels come from")
+    object_synonyms: int = _task(0, "further words that the gate favours for a category (default: 8)", "N", least=0)
     detector: str | None = _task(None, "the model for --objects detector (default: facebook/detr-resnet-50)", "ID")
     syntax: bool | None = _task(None, "learn CCG supertags (default: for English)")
     tag_file: str | None = _task(None, "a parser's supertags (default: tag with the bundled model)", "FILE")

@@ -15,6 +15,7 @@ from captioner.runs.resolving import STOCK_ONLY, VLM_SETTINGS
 from captioner.runs.settings import BUNDLED, STOCK, VLM, Settings
 from dataset_scripts.context import context_columns
 from dataset_scripts.model_captions import all_captions
+from dataset_scripts.objects import object_synonyms
 from dataset_scripts.stored_features.locators import has_stored_features
 from dataset_scripts.stored_features.reading import read_features
 from model_cards.record import record_of
@@ -64,6 +65,8 @@ def new_model(settings: Settings, data: DatasetDict, on_cpu: bool) -> Adapter:
                 )
         if "objects" in train.column_names:
             config["object_names"] = train.features["objects"].feature.names
+            if settings.object_synonyms:
+                config["object_synonyms"] = object_synonyms(train, settings.object_synonyms)
         if "tags" in train.column_names:
             config["tag_names"] = sorted({tag for row in train["tags"][:] for tags in row for tag in tags} - {""})
     set_seed(settings.seed)

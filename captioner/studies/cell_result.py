@@ -28,6 +28,7 @@ def summary_of(record: Json) -> Json:
     return {
         "validation": metrics.get("cider_d"),
         "merit": metrics.get(CIDER_AND_ROUGE if is_cider_blind else "cider_d"),
+        "word_loss": metrics.get("word_loss"),
         "step": stage["validation"].get("step"),
         "steps": stage["steps"],
         "learning_rate": stage["settings"]["learning_rate"],

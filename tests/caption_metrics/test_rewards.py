@@ -70,6 +70,14 @@ def test_bad_batches_are_refused(corpus, items, message):
         prepare_reward("cider_d", corpus[1])(items, ["a dog"], [True])
 
 
+def test_without_its_end_the_reward_is_the_published_score(corpus):
+    captions, references = corpus[:2]
+    expected = score(captions, references, "cider_d", per_item=True)["per_item"]["cider_d"]
+    reward = prepare_reward("cider_d_without_end", references)
+    for ended in (True, False):
+        assert 100 * reward(range(len(captions)), captions, [ended] * len(captions)) == pytest.approx(expected)
+
+
 def test_typed_rouge_counts_case_and_marks_and_long_captions():
     texts = ["KIRA mug (red)", "kira mug red"]
     reward = prepare_reward("typed_rouge_l", [texts[:1]])([0, 0], texts, [True, True])

@@ -1,9 +1,10 @@
 import pytest
 import torch
 import transformers as hf
-from datasets import DatasetDict
+from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 
 from dataset_scripts import add_objects, objects_detector
+from dataset_scripts.objects import object_synonyms
 
 
 @pytest.fixture
@@ -41,3 +42,18 @@ def test_nouns_label_the_inputs_whose_captions_name_them(shapes):
     train = add_objects(shapes, "nouns")[0]["train"]
     circle = train.features["objects"].feature.str2int("circle")
     assert [circle in row for row in train["objects"]] == ["circle" in row[0] for row in train["captions"]]
+
+
+def test_synonyms_are_the_words_that_come_with_one_category():
+    scenes = [
+        (["a man with a ball", "a person"], [0]),
+        (["a woman"], [0, 0]),
+        (["a puppy with a ball"], [1]),
+        (["a man with a puppy"], [0, 1]),
+        (["a ball"], []),
+        (["a ball with grass"], []),
+    ] * 10 + [(["a spaniel"], [1]), (["a man"], None)]
+    features = Features(captions=List(Value("string")), objects=List(ClassLabel(names=["person", "dog"])))
+    rows = Dataset.from_list([{"captions": captions, "objects": objects} for captions, objects in scenes], features)
+    assert object_synonyms(rows) == {"person": ["man", "woman"], "dog": ["puppy"]}
+    assert object_synonyms(rows, most=1) == {"person": ["man"], "dog": ["puppy"]}

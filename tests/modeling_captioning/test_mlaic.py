@@ -5,7 +5,7 @@ from modeling_captioning.losses import object_margin_loss
 from trainers.calibration import object_calibration
 
 CAPTIONS = ["a red square above a circle", "a hot dog"]
-BEYOND_THE_PAPER = {"feature_skip": True, "skip_gate": True, "repeat_bias": True}
+BEYOND_THE_PAPER = {"feature_skip": True, "skip_gate": True, "repeat_bias": True, "shared_layer": True}
 
 
 @pytest.fixture
@@ -14,6 +14,8 @@ def model(make_model, request):
     model = make_model("mlaic", CAPTIONS, object_names=names, **settings).double()
     with torch.no_grad():
         model.object_gate.pair_weights.uniform_(0.5, 2)
+        if model.config.shared_layer:
+            model.shared_layer.up.weight.normal_()
     return model
 
 
@@ -26,6 +28,9 @@ def lstm(layer, weight_ih, inputs, hidden, cell):
 def paper_losses(model, grid, words, tags, counts):
     """One image and one caption, equation by equation. Returns the object, word and tag losses."""
     config, vocabulary = model.config, model.attached_processor().tokenizer.get_vocab()
+    if config.shared_layer:
+        down, up = model.shared_layer.down, model.shared_layer.up
+        grid = torch.stack([z + up.weight @ (down.weight @ z + down.bias).clamp(min=0) for z in grid])
     mean = sum(grid) / len(grid)
     objects = model.object_classifier.linear(mean)
     objects = objects - objects.mean()
@@ -111,6 +116,29 @@ def test_names_map_to_their_known_words(model):
         ("red dog", "red"),
         ("red dog", "dog"),
     ]
+
+
+def test_the_gate_reaches_synonyms(make_model):
+    model = make_model("mlaic", CAPTIONS, object_names=["shape", "dog"], object_synonyms={"shape": ["square", "cone"]})
+    tokens = model.attached_processor().tokenizer.convert_ids_to_tokens
+    assert [(category, tokens(token)) for category, token in model.config.object_words] == [(0, "square"), (1, "dog")]
+
+
+def test_over_a_frozen_backbone_the_object_loss_moves_what_the_decoder_reads(make_model, random_features):
+    model = make_model("mlaic", CAPTIONS, shared_layer=True)
+    features, counts = random_features(model, 2), torch.tensor([[1.0, 0, 0], [0, 2, 1]])
+    torch.testing.assert_close(model.start(features).context["grid"], features)
+    model(features=features, labels=torch.tensor([[4, 2], [5, 2]]), object_counts=counts).object_loss.backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert (model.start(features).context["grid"] - features).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("model", [BEYOND_THE_PAPER], indirect=True)
+def test_own_tags_are_those_that_decoding_feeds_back(model, random_features):
+    features = random_features(model, 3)
+    words, tags, _ = model.roll_out(features=features, samples=4, greedy=False)
+    present = words != model.config.pad_token_id
+    assert not present.all() and torch.equal(model.own_tags(words, features)[present], tags[present])
 
 
 @torch.no_grad()

@@ -169,6 +169,10 @@ class Adapter(Predictor):
     def has_extra_tasks(self) -> bool:
         return bool(self.task_names())
 
+    def word_loss(self, inputs: Tensors, labels: Tensor) -> Tensor:
+        """What compares between models with different extra tasks."""
+        raise NotImplementedError
+
     def calibrate_objects(self, line: Tensor) -> None:
         raise NotImplementedError
 

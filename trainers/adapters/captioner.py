@@ -212,6 +212,11 @@ class CaptionerAdapter(CaptionerPredictor, Adapter):
         finally:
             self.model.generation_config = own
 
+    def word_loss(self, inputs: Tensors, labels: Tensor) -> Tensor:
+        # A true tag would give away something of the words that follow it.
+        tags = self.model.own_tags(labels, **inputs) if "tags" in self.task_names() else None
+        return self.model(**inputs, labels=labels, tag_labels=tags).word_loss
+
     def calibrate_objects(self, line: Tensor) -> None:
         self.model.object_classifier.calibration.copy_(line)
 

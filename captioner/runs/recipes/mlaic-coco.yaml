@@ -18,6 +18,7 @@ xe_epochs: 20
 rl_epochs: 20
 min_count: 5
 uncaptioned: 0
+object_synonyms: 0
 xe: {batch_size: 16, captions_per_example: 5}
 rl: {batch_size: 16}
 architecture:
@@ -26,6 +27,7 @@ architecture:
   attention_lstm_size: 1000
   attention_size: 512
   shared_embedding: false
+  shared_layer: false
   feature_scale: 1.0
   feature_skip: false
   skip_gate: false

@@ -124,6 +124,11 @@ def test_the_ablations_train_what_they_name(study, captioner, tmp_path):
     assert {(own["m_l"], own["m_m"], own["m_h"]) for own in stages} == {(2, 3, 0), (4, 0, 1), (0, 4, 1), (2, 2, 1)}
     captioner("report", tmp_path / "study")
     assert {"tasks.csv", "mixtures.csv"} <= {file.name for file in (tmp_path / "study/report").iterdir()}
+    full, lesser = (
+        record_in(cells / f"re-1_{name}_seed-1/model")["stages"][0]["validation"]["metrics"]["word_loss"]
+        for name in ("xe", "no-syntax_xe")
+    )
+    assert f"{lesser - full:+.2f}" in (tmp_path / "study/report/tasks.csv").read_text()
 
 
 def test_table_2_has_the_papers_eleven_rows():
