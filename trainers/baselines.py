@@ -50,6 +50,24 @@ class LeaveOneOut(Baseline):
         return rewards.samples - (every.sum(1, keepdim=True) - rewards.samples) / (every.shape[1] - 1)
 
 
+@dataclass(frozen=True)
+class SharedSamples(Baseline):
+    """GPC with several trained samples, which serve as each other's further samples, so that none is only decoded.
+
+    Args:
+        sample_weight: For how many captions the mean of the other samples counts (m_m).
+    """
+
+    sample_weight: int = 1
+
+    def advantages(self, rewards: Rewards) -> Tensor:
+        samples = rewards.samples
+        others = (samples.sum(1, keepdim=True) - samples) / (samples.shape[1] - 1)
+        rest = torch.cat([rewards.corpus, rewards.greedy], dim=1)
+        total = rest.sum(1, keepdim=True) + self.sample_weight * others
+        return samples - total / (rest.shape[1] + self.sample_weight)
+
+
 class NoBaseline(Baseline):
     """Plain REINFORCE: the reward is the advantage."""
 

@@ -22,7 +22,7 @@ from trainers.arguments import (
     RLOOTrainingArguments,
     SCSTTrainingArguments,
 )
-from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
+from trainers.baselines import NAMED_BASELINES, Baseline, Rewards, SharedSamples
 from trainers.cross_entropy import CaptionTrainer
 from trainers.reward_functions import RewardFunction, name_of, reads_references
 from trainers.rewards import MixedReward, RewardTerms, listed_rewards, score_rollouts, split_reward
@@ -237,4 +237,7 @@ class GPCTrainer(SCSTTrainer):
     objective = "gpc"
 
     def _own_baseline(self) -> Baseline:
-        return Baseline(corpus=self.args.m_l, further_samples=self.args.m_m, greedy=bool(self.args.m_h))
+        args = self.args
+        if 0 < args.m_m < args.num_samples:
+            return SharedSamples(corpus=args.m_l, sample_weight=args.m_m, greedy=bool(args.m_h))
+        return Baseline(corpus=args.m_l, further_samples=args.m_m, greedy=bool(args.m_h))

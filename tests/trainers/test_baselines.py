@@ -11,7 +11,7 @@ from dataset_scripts.selection import with_column
 from trainers import GPCTrainingArguments, LeaveOneOut, NoBaseline, SCSTTrainingArguments
 from trainers.adapters.base import Rollouts
 from trainers.adapting import adapter_for
-from trainers.baselines import Rewards
+from trainers.baselines import Rewards, SharedSamples
 from trainers.variance import measure_variance
 
 REWARDS = {"": 0.1, "red": 0.9, "circle": 0.3, "red circle": 2.0, "circle red": 0.0}
@@ -35,6 +35,19 @@ def test_a_worked_example():
     rewards = Rewards(torch.tensor([[1.0, 2.0, 6.0]]), *[torch.zeros(1, 0)] * 3)
     assert LeaveOneOut().advantages(rewards).tolist() == [[-3.0, -1.5, 4.5]]
     assert NoBaseline().advantages(rewards).tolist() == [[1.0, 2.0, 6.0]]
+
+
+def test_gpc_with_several_samples_has_the_mean_baseline_of_every_choice_of_further_ones(
+    make_trainer, seven_captions, shapes
+):
+    baseline = make_trainer("gpc", seven_captions, shapes["train"], num_samples=4).baseline
+    assert baseline == SharedSamples(corpus=2, further_samples=0, greedy=True, sample_weight=2)
+    samples, greedy, corpus = [1.0, 2.0, 6.0, 0.5], 3.0, [0.0, 0.25]
+    found = baseline.advantages(Rewards(*map(torch.tensor, ([samples], [[]], [[greedy]], [corpus]))))
+    for place, own in enumerate(samples):
+        pairs = itertools.combinations(samples[:place] + samples[place + 1 :], 2)
+        expected = own - sum(sum([*corpus, *pair, greedy]) / 5 for pair in pairs) / 3  # Eq. 11
+        assert found[0, place] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
