@@ -81,6 +81,18 @@ def beam_search(
     return Decoded(found[..., 0], found[..., 1] if has_tags else None, best_scores)
 
 
+def with_word_bonus(candidates: Decoded, bonuses: Tensor, count: int) -> Decoded:
+    """Each input's `count` best candidates, once each has gained the `bonuses` (inputs, vocabulary) of its tokens.
+
+    A token counts once, however often it comes.
+    """
+    words = candidates.words  # (inputs, beams, steps)
+    is_repeat = (words[..., :, None] == words[..., None, :]).tril(-1).any(-1)
+    gained = bonuses.gather(1, words.flatten(1)).view_as(words).masked_fill(is_repeat, 0).sum(-1)
+    scores, order = (candidates.scores + gained).topk(count)
+    return candidates.chosen(order, scores)
+
+
 def _continuations(scores: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scores, parent beams and words of each input's best continuations: enough that a full beam does not end."""
     count, beams = scores.shape

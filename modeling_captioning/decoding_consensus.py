@@ -24,10 +24,7 @@ def by_consensus(model: Any, state: DecoderState, candidates: Decoded, samples: 
     drawn = consensus_samples(model, state, samples, steps)
     scores = agreement(text_tokens(model, candidates.words), drawn, frequencies)
     scores, order = best_agreeing(scores, candidates.scores, count)
-    rows = torch.arange(len(order), device=order.device)[:, None]
-    return Decoded(
-        candidates.words[rows, order], None if candidates.tags is None else candidates.tags[rows, order], scores
-    )
+    return candidates.chosen(order, scores)
 
 
 def agreement(captions: Tensor, samples: Tensor, frequencies: NgramFrequencies) -> Tensor:

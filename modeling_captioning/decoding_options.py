@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from .decoding import Constraints, Hooks, decode
-from .decoding_beam_search import beam_search
+from .decoding_beam_search import beam_search, with_word_bonus
 from .decoding_consensus import by_consensus
 from .decoding_state import Decoded, DecoderState, StepwiseModel
 
@@ -35,6 +35,7 @@ _DEFAULTS: dict[str, Any] = {
     "num_beams": 1,
     "length_penalty": 1.0,
     "consensus_samples": 0,
+    "likely_word_bonus": 0.0,
     "num_return_sequences": 1,
     "no_repeat_ngram_size": 0,
     "repetition_penalty": 1.0,
@@ -97,7 +98,7 @@ def set_decoding(model: Any, changes: dict[str, Any]) -> dict[str, Any]:
     options = resolve_options(model.generation_config, None, changes)
     # transformers refuses to save a setting that the chosen way of decoding ignores.
     ignored = {"max_length"} | (set() if options["do_sample"] else {"temperature", "top_k", "top_p"})
-    ignored |= set() if options["num_beams"] > 1 else {"length_penalty"}
+    ignored |= set() if options["num_beams"] > 1 else {"length_penalty", "likely_word_bonus"}
     kept = {name: value for name, value in options.items() if name not in ignored and value != _DEFAULTS[name]}
     tokens = {name: getattr(model.config, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
     model.generation_config = GenerationConfig(**kept, **tokens)
@@ -156,6 +157,8 @@ def describe_decoding(options: dict[str, Any]) -> str:
         kind, shown = f"beam {options['num_beams']}, length penalty {options['length_penalty']:g}", []
         if options["consensus_samples"]:
             kind += f", consensus with {options['consensus_samples']} samples"
+        else:
+            shown.append("likely_word_bonus")
     else:
         kind, shown = "greedy", []
     shown += ["no_repeat_ngram_size", "repetition_penalty"]
@@ -172,10 +175,12 @@ def run_decoder(model: StepwiseModel, state: DecoderState, options: dict[str, An
     if options["num_beams"] == 1:
         return decode(model, state, steps, greedy=True, constraints=constraints, hooks=hooks)
     beams, samples = options["num_beams"], options["consensus_samples"]
-    found = beam_search(
-        model, state, steps, beams, beams if samples else returned, options["length_penalty"], constraints, hooks
-    )
-    return by_consensus(model, state, found, samples, steps, returned) if samples else found
+    bonus = options["likely_word_bonus"] if "token_evidence" in state.context else 0
+    wanted = beams if samples or bonus else returned
+    found = beam_search(model, state, steps, beams, wanted, options["length_penalty"], constraints, hooks)
+    if samples:
+        return by_consensus(model, state, found, samples, steps, returned)
+    return with_word_bonus(found, bonus * state.context["token_evidence"], returned) if bonus else found
 
 
 def _constraints(model: StepwiseModel, options: dict[str, Any], device: str) -> Constraints:

@@ -81,3 +81,8 @@ class Decoded(NamedTuple):
     words: Tensor  # (inputs, captions, steps)
     tags: Tensor | None  # like words
     scores: Tensor  # (inputs, captions): log-probabilities, after the length penalty if beam search found them
+
+    def chosen(self, order: Tensor, scores: Tensor) -> "Decoded":
+        """The captions at the places `order`, (inputs, count), with new scores."""
+        rows = torch.arange(len(order), device=order.device)[:, None]
+        return Decoded(self.words[rows, order], None if self.tags is None else self.tags[rows, order], scores)

@@ -27,6 +27,10 @@ class EnsembleState:
     def slots(self) -> Tensor:
         return self.members[0].slots
 
+    @property
+    def context(self) -> Tensors:
+        return self.members[0].context
+
     def fan_out(self, width: int) -> Self:
         return type(self)([state.fan_out(width) for state in self.members])
 

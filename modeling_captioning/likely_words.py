@@ -86,6 +86,11 @@ class LikelyWords(nn.Module):
         log_ratios = functional.logsigmoid(self.logits(pooled)) - self.frequency.float().log()
         return self.gate_weight.float() * log_ratios[:, self.word_of_first_token]
 
+    def token_evidence(self, pooled: Tensor, vocab_size: int) -> Tensor:
+        """(inputs, vocabulary): each word's evidence, at the tokens that begin it."""
+        evidence = self.evidence(pooled)[:, self.word_of_first_token]
+        return evidence.new_zeros(len(evidence), vocab_size).index_add(1, self.first_tokens, evidence)
+
     def gate_after(self, gate: Tensor, last_tokens: Tensor) -> Tensor:
         """A caption that has a word no longer calls for it."""
         return gate.masked_fill(last_tokens[:, None] == self.first_tokens, 0)

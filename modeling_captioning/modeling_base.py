@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -287,8 +287,10 @@ class Captioner(FolderModel, GenerationMixin):
             state = self.start(features) if mask is None else self.start(features, mask)
         if self.likely_words is None or not gated:
             return state
-        gate = self.likely_words.gate(self.word_features(features, mask))
-        return state.remember(gate=gate / self.config.logit_temperature)
+        pooled = self.word_features(features, mask)
+        evidence = self.likely_words.token_evidence(pooled, self.config.vocab_size)
+        state = replace(state, context=state.context | {"token_evidence": evidence})
+        return state.remember(gate=self.likely_words.gate(pooled) / self.config.logit_temperature)
 
     def start_with_context(self, features: Tensor, context_ids: Tensor | None, word_ids: Tensor | None) -> DecoderState:
         raise ValueError("This model reads no facts. Leave out context_ids.")

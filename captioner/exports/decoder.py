@@ -15,6 +15,7 @@ from modeling_captioning.decoding_consensus import LEAST_SHARE_OF_BEST, evenly_s
 from modeling_captioning.decoding_vocabulary import BLOCK
 
 _NEVER = -np.inf
+_EVIDENCE = "context_token_evidence"
 FLOAT, WHOLE = TensorProto.FLOAT, TensorProto.INT64
 
 Parts = dict[str, onnx.GraphProto]  # `start`, `step` and, if the model has an n-gram table, `agreement`.
@@ -26,6 +27,8 @@ def decoder_graph(model: Any, parts: Parts, options: dict[str, Any], samples: in
     g = decoder.graph
     captions, scores = decoder.beam_search() if options["num_beams"] > 1 else (decoder.greedy(), None)
     best, outputs = g.Identity([0]), {}
+    if decoder.has_word_bonus:
+        best = g.ArgMax(g.Add(scores, decoder.word_bonuses(captions)))
     if "agreement" in parts:
         times = decoder.steps if options["consensus_samples"] else g.Where("with_confidence", decoder.steps, 0)
         compared = {"candidates": captions, "samples": decoder.samples(samples, times)}
@@ -47,6 +50,7 @@ class _Decoder:
         first = self.graph.call(parts["start"], {"features": "features"})
         self._context = {name: value for name, value in first.items() if name.startswith("context_")}
         self._first = {name: value for name, value in first.items() if name not in self._context}
+        self.has_word_bonus = options["num_beams"] > 1 and options["likely_word_bonus"] and _EVIDENCE in first
 
     def _opening(self, rows: int) -> Values:
         """What a loop carries: the model's memory, the last `words`, and the `tokens` so far."""
@@ -137,7 +141,8 @@ class _Decoder:
     def beam_search(self) -> tuple[str, str]:
         """The captions, best first, and their log-probability / tokens ** length_penalty."""
         g, beams, penalty = self.graph, self.options["num_beams"], float(self.options["length_penalty"])
-        tried, wanted = min(2 * beams, self._size), beams if self.options["consensus_samples"] else 1
+        tried = min(2 * beams, self._size)
+        wanted = beams if self.options["consensus_samples"] or self.has_word_bonus else 1
 
         def step(position: str, state: Values) -> tuple[str, Values]:
             output, length = self._read(state), g.Cast(g.Add(position, 1), to=FLOAT)
@@ -161,6 +166,13 @@ class _Decoder:
         more = {"scores": [0.0], "final": [_NEVER] * beams, "ended": np.full((beams, self.steps), -1)}
         last = g.loop(self.steps, self._opening(1) | {name: g.Identity(value) for name, value in more.items()}, step)
         return last["ended"], last["final"]
+
+    def word_bonuses(self, captions: str) -> str:
+        g, tokens = self.graph, self.graph.Where(self.graph.Less(captions, 0), self._end, captions)
+        values = g.Gather(g.Squeeze(self._context[_EVIDENCE], [0]), tokens)
+        # Scattered over the vocabulary, a token that comes twice counts once.
+        spread = g.ScatterElements(g.ConstantOfShape([self.options["num_beams"], self._size]), tokens, values, axis=1)
+        return g.Mul(g.ReduceSum(spread, [1], keepdims=0), float(self.options["likely_word_bonus"]))
 
     def confidence(self, agreement: str) -> str:
         g, calibration, config = self.graph, self.model.calibration(), self.model.config

@@ -184,10 +184,9 @@ def _vlm_defaults(data: DatasetDict) -> Layer:
 
 
 def _vlm_decoding(data: DatasetDict) -> Layer:
-    """Consensus doubles the time of a search. It pays for titles, whose rare names a search would risk."""
     if _has_form(data):  # There is one right caption, and the model is sure of it.
         return {"num_beams": 1}
-    return {"num_beams": 4, "length_penalty": 1.0, **({"consensus_samples": 8} if _has_titles(data) else {})}
+    return {"num_beams": 4, "length_penalty": 1.0, **({"likely_word_bonus": 0.3} if _has_titles(data) else {})}
 
 
 def _stage_defaults(kind: str) -> Layer:

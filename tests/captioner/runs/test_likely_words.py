@@ -12,6 +12,7 @@ import captioner as api
 from captioner.exports import caption as script
 from captioner.runs import cross_validation
 from modeling_captioning import bundled, modeling_vlm
+from modeling_captioning.decoding_options import set_decoding
 from modeling_captioning.words import split_words
 from trainers.adapters.captioner import CaptionerAdapter
 from trainers.likely_words import WordLessons
@@ -62,6 +63,26 @@ def test_the_gate_adds_bayes_factors_until_a_word_is_written_and_training_never_
 
 
 @pytest.mark.parametrize("start", ["bundled-start", "vlm-start"])
+def test_the_bonus_ranks_beams_by_the_evidence_for_their_words(models, shapes, start):
+    pipe = api.pipeline(models / start)
+    model, words = pipe.model, pipe.model.likely_words
+    features = model.encode(**pipe.processor(images=shapes["test"]["file"][:]))
+    search = {"num_beams": 6, "num_return_sequences": 6, "consensus_samples": 0, "return_dict_in_generate": True}
+    plain, ranked = (model.generate(features=features, likely_word_bonus=bonus, **search) for bonus in (0.0, 50.0))
+    word_of = dict(zip(words.first_tokens.tolist(), words.word_of_first_token.tolist(), strict=True))
+    evidence = words.evidence(model.word_features(features)).repeat_interleave(6, 0)
+    gains = [
+        sum(float(own[word_of[token]]) for token in word_of.keys() & set(tokens))
+        for own, tokens in zip(evidence, plain.sequences.tolist(), strict=True)
+    ]
+    scores, order = (plain.sequences_scores + 50 * torch.tensor(gains)).view(-1, 6).sort(descending=True)
+    torch.testing.assert_close(ranked.sequences_scores, scores.flatten(), atol=1e-3, rtol=0)
+    assert order[:, 0].any() and torch.equal(
+        ranked.sequences[::6], plain.sequences.unflatten(0, (-1, 6))[range(len(order)), order[:, 0]]
+    )
+
+
+@pytest.mark.parametrize("start", ["bundled-start", "vlm-start"])
 def test_explain_draws_them_and_a_folder_without_them_is_refused(models, captioner, shapes, tmp_path, start):
     file = shapes["test"][0]["file"]
     (found,) = api.pipeline(models / start)(file, return_likely_words=True)
@@ -75,8 +96,11 @@ def test_explain_draws_them_and_a_folder_without_them_is_refused(models, caption
 
 @pytest.mark.parametrize("start", ["bundled-start", "vlm-start"])
 def test_an_export_has_them_for_pictures_and_clips(models, shapes, clip, tmp_path, start):
-    api.export(tmp_path / "export", model=models / start, num_beams=1)
-    pipe, exported = api.pipeline(models / start, num_beams=1), script.Captioner(tmp_path / "export")
+    pipe = api.pipeline(models / start)
+    set_decoding(pipe.model, {"num_beams": 6, "consensus_samples": 0, "likely_word_bonus": 50.0})
+    pipe.model.save_pretrained(tmp_path / "model")
+    api.export(tmp_path / "export", model=tmp_path / "model")
+    pipe, exported = api.pipeline(tmp_path / "model"), script.Captioner(tmp_path / "export")
     files = [*shapes["test"]["file"][:], clip]
     features = pipe.model.encode(**pipe.processor(images=clip)).float()
     torch.testing.assert_close(torch.from_numpy(exported.encode(clip)), features, atol=0.02, rtol=0.01)
