@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Collection
 from typing import Any, Literal, get_args, get_origin
 
 from caption_common.options import OnOrOff, flag, help_of, kind_of, options_of
@@ -30,6 +31,25 @@ def add_data_flags(parser: argparse.ArgumentParser, name: str = "--data", requir
     description = "a folder, an annotation file or a Hub id; several are joined"
     parser.add_argument(name, required=required, metavar="SOURCE", action="append", help=description)
     add_flags(parser, ReadOptions)
+
+
+def shorten_help(parser: argparse.ArgumentParser, shown: Collection[str]) -> None:
+    """`--help` then lists only these options, and `--help-all` all of them."""
+
+    class ShortFormatter(argparse.HelpFormatter):
+        def add_argument(self, action: argparse.Action) -> None:
+            if action.dest in (*shown, "data", "output_dir", "help_all"):
+                super().add_argument(action)
+
+    parser.usage, parser.formatter_class = "%(prog)s --data SOURCE --output-dir FOLDER [flags]", ShortFormatter
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help="list every flag")
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.formatter_class = argparse.HelpFormatter
+        parser.print_help()
+        parser.exit()
 
 
 def data_flags(args: argparse.Namespace, *names: str) -> str:

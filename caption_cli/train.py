@@ -4,10 +4,16 @@ import argparse
 import shlex
 import sys
 
-from caption_cli.flags import add_data_flags, add_flags, data_flags, keywords
+from caption_cli.flags import add_data_flags, add_flags, data_flags, keywords, shorten_help
 from caption_common.messages import printable
 from captioner.runs.settings import Settings, Shortcuts
 from captioner.training import TrainOptions, train
+
+_USUAL_OPTIONS = (
+    *("media", "file_column", "caption_column", "context_column", "group_column"),
+    *("init", "model", "objective", "recipe", "captions_per_image", "train_inputs", "skip_unusable"),
+    *("xe_epochs", "batch_size", "verbose", "public"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--texts", metavar="FILE", help="sentences that have no pictures, one on each line")
     parser.add_argument("--output-dir", required=True, metavar="FOLDER", help="becomes the model folder")
     add_flags(parser, Settings, Shortcuts, TrainOptions)
+    shorten_help(parser, _USUAL_OPTIONS)
     parser.epilog = (
         "Any flag of transformers.TrainingArguments works too, such as --learning-rate, --seed, --bf16, --report-to "
         "and --push-to-hub, as do --reward, --share-reward, --num-samples, --baseline, --kl-weight, --m-l, --m-m, "
