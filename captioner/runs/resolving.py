@@ -20,7 +20,7 @@ from trainers.rewards import split_reward
 
 logger = logging.getLogger(__name__)
 
-STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_weights")
+STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_weights", "attn_implementation")
 VLM_SETTINGS = ("prompt", "lora_rank")
 _WORD_MODELS_ONLY = ("tokenizer", "min_count", "keep_style", "resize")
 _GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)

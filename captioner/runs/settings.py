@@ -89,6 +89,7 @@ class Settings:
     lora_rank: int | None = _stock("train LoRA adapters of this rank", "N")
     merge_lora: bool | None = _stock("save the whole model, or only the adapters")
     frozen_weights: Literal["float32", "bfloat16", "4bit"] | None = _stock("the weights beneath LoRA's adapters")
+    attn_implementation: str | None = _stock("as in transformers, such as eager or flash_attention_2", "NAME")
 
     objects: Literal["auto", "labels", "nouns", "detector", "none"] = _task("auto", "where object labels come from")
     object_synonyms: int = _task(0, "further words that the gate favours for a category (default: 8)", "N", least=0)

@@ -96,13 +96,17 @@ class Advisor:
         self.is_captioning, found, read = bool(indices), dict.fromkeys(indices), {}
         for index in indices:
             with suppress(MediaError, FileNotFoundError):
-                read[index] = pipe.preprocess(self._answers.items[index].file)
+                read[index] = self._read(index)
         with self._noting("The grid"):
             has_confidence = pipe.predictor.ngram_frequencies() is not None
             inputs = self._kept.added_to(list(read.values()), [self._answers.items[index].file for index in read])
             written = pipe(inputs, **self._decoding, return_confidence=has_confidence)
             found |= {index: self._as_suggestion(best) for index, (best, *_) in zip(read, written, strict=True)}
         self._rest = self._rest | found  # A copy, since other threads are reading the old one.
+
+    def _read(self, index: int) -> Any:
+        item = self._answers.items[index]
+        return self._pipe.preprocess({"file": item.file, "context": item.context})
 
     def _take_new_model(self) -> None:
         if self._trainings and (folder := self._trainings.latest_model()) not in (None, self._tried):
@@ -155,7 +159,7 @@ class Advisor:
         calibration = self._pipe.predictor.calibration()
         options["return_confidence"] = calibration is not None and calibration.kind == "probability"
         file = self._answers.items[index].file
-        (found,) = self._pipe(self._kept.added_to([self._pipe.preprocess(file)], [file]), **options)
+        (found,) = self._pipe(self._kept.added_to([self._read(index)], [file]), **options)
         distinct = {one["generated_text"]: one for one in found if one["generated_text"].strip()}
         return list(map(self._as_suggestion, distinct.values()))
 

@@ -184,6 +184,25 @@ def test_the_model_writes_what_the_facts_say_and_remembers_that_it_needs_them(mo
         pipe({"image": file, "colour": "red " * 1000})
 
 
+def test_a_review_suggests_from_each_rows_facts_and_trains_with_them(
+    model, table, shapes, captioner, tmp_path, monkeypatch
+):
+    rows = [(file, colour, "") for file, colour in zip(shapes["test"]["file"], COLOURS, strict=False)]
+    new, seen = write_table(tmp_path / "new.csv", [("image", "Colour", "caption"), *rows]), {}
+
+    def use_the_page(answers, advisor, command, *_):
+        seen.update(command=command(), best=[advisor.suggestions(row).result()[0]["text"] for row in range(3)])
+
+    monkeypatch.setattr("captioner.web.reviewing.review_app", use_the_page)
+    monkeypatch.setattr("captioner.web.reviewing.run_until_stopped", lambda *_: None)
+    flags = ["--model", model, "--port", 0, "--output", tmp_path / "x.review.jsonl"]
+    result = captioner("review", "--data", new, *flags)
+    assert result.status == 0, result.err
+    assert seen["best"] == ["a red thing", "a green thing", "a plain thing"]
+    assert "--context-column=colour" in seen["command"]
+    assert "several rows with different facts" in captioner("review", "--data", table, *flags).err
+
+
 def test_the_server_takes_facts(model, run_app, shapes):
     file, ask = shapes["test"][0]["file"], run_app(serving_app(api.pipeline(model), ServeOptions()))
     query = urlencode({"context": json.dumps({"colour": "green"})})

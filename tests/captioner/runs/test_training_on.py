@@ -8,8 +8,11 @@ import torch
 from datasets import DatasetDict
 
 import captioner as package
+from caption_common.options import flag, options_of
 from captioner.runs.cross_validation import _best_step
+from captioner.runs.settings import Settings
 from captioner.runs.start import load_start
+from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.selection import folds_of, with_column
 from modeling_captioning import LstmCaptionerForConditionalGeneration
 from tests.flags import resolved
@@ -94,6 +97,12 @@ def test_the_bundled_model_honours_settings_for_words_and_pixels(bundle, own_dat
 def test_the_help_states_the_bare_commands_defaults(captioner):
     text = " ".join(captioner("train", "--help").out.split())
     assert "(default: lstm)" not in text and "(default: rloo)" not in text and "SmolVLM" in text
+
+
+def test_the_help_is_short_and_help_all_has_every_flag(captioner):
+    short, whole = (captioner("train", word).out for word in ("--help", "--help-all"))
+    assert len(short.splitlines()) < 60 and "--help-all" in short and "--tag-file" not in short
+    assert all(flag(name) in whole for name in options_of(Settings, ReadOptions))
 
 
 def test_a_new_word_starts_as_the_word_nearest_in_the_text_tower(bundle, monkeypatch):

@@ -55,6 +55,7 @@ class StockCaptioner(Adapter):
         lora_rank: Train LoRA adapters of this rank, and not the weights themselves.
         merge_lora: Save the whole model, and not only its adapters. True unless it came with adapters, or is quantised.
         frozen_weights: Under LoRA, how the other weights are loaded: float32, bfloat16 or 4bit.
+        attn_implementation: As in transformers, such as "eager" or "flash_attention_2". It is not saved.
         num_frames: Of a clip, for a model that reads clips. By default its own number, or 8.
         train_backbone: Also train the vision tower.
         max_caption_length: Tokens of a caption. By default, what keeps the training captions whole.
@@ -76,6 +77,7 @@ class StockCaptioner(Adapter):
         lora_rank: int | None = None,
         merge_lora: bool | None = None,
         frozen_weights: str | None = None,
+        attn_implementation: str | None = None,
         num_frames: int | None = None,
         train_backbone: bool = False,
         max_caption_length: int | None = None,
@@ -89,9 +91,10 @@ class StockCaptioner(Adapter):
         if is_named:
             # Adapters have learnt to make up for the rounding of the weights beneath them.
             frozen_weights = frozen_weights or ("4bit" if earlier.get("frozen_weights") == "4bit" else None)
-            model = load_stock_model(source, dtype, frozen_weights, **hub_options)
-        elif frozen_weights:
-            raise ValueError("frozen_weights applies when a model is loaded. Give its folder or Hub id.")
+            model = load_stock_model(source, dtype, frozen_weights, attn_implementation, **hub_options)
+        elif frozen_weights or attn_implementation:
+            name = "frozen_weights" if frozen_weights else "attn_implementation"
+            raise ValueError(f"{name} applies when a model is loaded. Give its folder or Hub id.")
         self._peft = model if hasattr(model, "get_base_model") else None
         self.model = model.get_base_model() if self._peft else model
         with refusing(self.model):

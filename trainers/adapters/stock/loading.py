@@ -36,12 +36,15 @@ class ProcessorPair:
         self.tokenizer.save_pretrained(folder)
 
 
-def load_stock_model(source: str | Path, dtype: Any, frozen_weights: str | None, **hub_options: Any) -> Any:
+def load_stock_model(
+    source: str | Path, dtype: Any, frozen_weights: str | None, attn_implementation: str | None, **hub_options: Any
+) -> Any:
     """Gives a `PeftModel` for a folder that holds only an adapter."""
-    precision = {"dtype": dtype} | (_precision(frozen_weights) if frozen_weights else {})
+    options = {"dtype": dtype, "attn_implementation": attn_implementation}
+    options |= _precision(frozen_weights) if frozen_weights else {}
     adapter_config = optional_file(source, "adapter_config.json", **hub_options)
     if adapter_config is None:
-        return _load_whole(source, **precision, **hub_options)
+        return _load_whole(source, **options, **hub_options)
     import peft
 
     settings = json.loads(adapter_config.read_text(encoding="utf-8"))
@@ -49,7 +52,7 @@ def load_stock_model(source: str | Path, dtype: Any, frozen_weights: str | None,
         raise ValueError(
             f"{source} holds Activated LoRA, which only peft runs. Name the model that it was exported from."
         )
-    base = _load_whole(settings["base_model_name_or_path"], **precision, revision=settings.get("revision"))
+    base = _load_whole(settings["base_model_name_or_path"], **options, revision=settings.get("revision"))
     if optional_file(source, "generation_config.json", **hub_options):
         base.generation_config = GenerationConfig.from_pretrained(source, **hub_options)
     # Given a Hub id, peft needs a connection even for weights that are in the cache.

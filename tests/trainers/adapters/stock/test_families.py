@@ -145,6 +145,15 @@ def test_a_processor_that_needs_torchvision_says_so(captioner, stock_folder, pic
     assert result.status == 2 and "pip install torch torchvision" in result.err
 
 
+def test_the_attention_can_be_chosen(captioner, stock_folder, shapes_folder, tmp_path):
+    for given, expected in [(None, "sdpa"), ("eager", "eager")]:
+        model = StockCaptioner(stock_folder("chat"), attn_implementation=given).model
+        assert model.config.text_config._attn_implementation == expected
+    flags = ["--data", shapes_folder, "--init", stock_folder("chat"), "--output-dir", tmp_path / "model"]
+    result = captioner("train", *flags, "--attn-implementation", "nonsense")
+    assert result.status == 2 and 'attn_implementation="nonsense"` is not supported' in result.err
+
+
 @pytest.mark.parametrize(("precision", "dtype"), [("bfloat16", torch.bfloat16), ("4bit", torch.uint8)])
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile for two minutes.
 def test_lora_trains_on_small_frozen_weights(
