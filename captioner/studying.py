@@ -47,7 +47,7 @@ def study(data: Any, output_dir: str | Path, **keywords: Any) -> Result:
     """
     from captioner.reports.findings import study_findings
     from captioner.reports.table_formats import as_text
-    from captioner.reports.tables import main_table
+    from captioner.reports.tables import budget_table, main_table, mixture_table, task_table
     from captioner.runs.user_settings import UserSettings
     from captioner.studies.estimate import in_words, measure_speeds, seconds_left
     from captioner.studies.experiment import Experiment
@@ -83,7 +83,9 @@ def study(data: Any, output_dir: str | Path, **keywords: Any) -> Result:
     findings = study_findings(folder)
     table, decoding = main_table(findings), "; ".join(findings.decodings)
     facts = {"split": findings.split, **findings.counts, "decoding": decoding}
-    text = "\n".join([as_text(table), *(f"{name.replace('_', ' ')}: {fact}" for name, fact in facts.items())])
+    ablations = [table_of(findings) for table_of in (mixture_table, task_table, budget_table)]
+    tables = "\n\n".join([as_text(table), *(as_text(ablation) for ablation in ablations if ablation.rows)])
+    text = "\n".join([tables, *(f"{name.replace('_', ' ')}: {fact}" for name, fact in facts.items())])
     result = Result({"table": table.rows, **facts}, text)
     if failures := [f"  {cell.name}: {outcome}" for cell in cells if isinstance(outcome := folder.outcome(cell), str)]:
         summary = f"{len(failures)} cells failed. The same command tries them again."

@@ -117,6 +117,7 @@ def test_the_ablations_train_what_they_name(study, captioner, tmp_path):
     flags = [*ONE, "--objectives", "xe", "--ablations", "mlaic", "mixtures", "--objects", "nouns", "--max-steps", 1]
     result = study(*overridden(flags, ["--noise-batches", 1]), kind="mlaic")
     assert result.status == 0, result.err
+    assert "Against the full model" in result.out and "Against the study's GPC" in result.out
     cells = tmp_path / "study/cells"
     for name, tasks in {"xe": {"objects", "tags"}, "no-object_xe": {"tags"}, "no-syntax_xe": {"objects"}}.items():
         assert record_in(cells / f"re-1_{name}_seed-1/model")["model"].keys() & {"objects", "tags"} == tasks
