@@ -12,8 +12,9 @@ def resolved(data=None, **keywords):
     from datasets import DatasetDict
 
     from captioner.runs.choice import choose_start
-    from captioner.runs.resolving import resolve_settings
+    from captioner.runs.resolving import default_samples, resolve_settings
+    from captioner.runs.settings import merged
     from captioner.runs.user_settings import UserSettings
 
     given, data = UserSettings.of(keywords), data or DatasetDict()
-    return resolve_settings(given, choose_start(given, data), data)
+    return resolve_settings(given, merged(choose_start(given, data), default_samples(given)), data)

@@ -24,6 +24,7 @@ STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_we
 VLM_SETTINGS = ("prompt", "lora_rank")
 _WORD_MODELS_ONLY = ("tokenizer", "min_count", "keep_style", "resize")
 _GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)
+_DEFAULT_SAMPLES = 4
 _MLAIC_ONLY = ("objects", "object_synonyms", "detector", "syntax", "tag_file")
 _PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "motion", "train_backbone")
 _PICTURES_ONLY = ("captions_per_image", "train_inputs", "validation_inputs", "folds", "skip_unusable", "train_backbone")
@@ -76,7 +77,18 @@ def _objective(settings: Settings, given: UserSettings, data: DatasetDict) -> An
         return "scst"
     if given.values["rl"].keys() & _GPC_ONLY:
         return "gpc"
-    return DEFAULT_RL if settings.objective == "xe" and asks_for_rl(given.recipe | given.flags) else settings.objective
+    if settings.objective == "xe" and not asks_for_rl(given.recipe | given.flags):
+        return "xe"
+    # GPC compares with other inputs' captions, which a reward of functions alone may neither have nor score low.
+    if not split_reward(given.values["rl"].get("reward", "cider_d")).metrics:
+        return "rloo"
+    return DEFAULT_RL if settings.objective == "xe" else settings.objective
+
+
+def default_samples(given: UserSettings) -> Layer:
+    """For a new run. An objective that the user names has its own number, which for GPC is the paper's one."""
+    is_named = "objective" in given.values or given.values["rl"].keys() & {"baseline", *_GPC_ONLY}
+    return {} if is_named else {"rl": {"num_samples": _DEFAULT_SAMPLES}}
 
 
 def _against_folds(settings: Settings, given: UserSettings) -> str | None:
@@ -152,7 +164,7 @@ def _refuse_impossible_stages(settings: Settings, flags: Layer) -> None:
     if "rloo" in settings.stages and settings.rl.get("num_samples") == 1:
         raise ValueError(
             "RLOO compares an input's samples with each other, so --num-samples must be 2 or more. To train on one, "
-            "add --objective gpc or scst."
+            "choose --objective gpc or scst."
         )
     supervised = {"text", "xe"} & set(settings.stages)
     if "learning_rate" in flags and not supervised:

@@ -17,7 +17,7 @@ from captioner.runs.choice import choose_start
 from captioner.runs.folder import RunFolder
 from captioner.runs.hub import RunRepository
 from captioner.runs.plan import Plan, make_plan
-from captioner.runs.resolving import resolve_settings
+from captioner.runs.resolving import default_samples, resolve_settings
 from captioner.runs.settings import BUNDLED, VLM, Layer, Settings, merged
 from captioner.runs.stage_runner import StageRunner
 from captioner.runs.stages import stage_arguments
@@ -98,7 +98,7 @@ def _prepared(
     given: UserSettings, begun: Any, folder: RunFolder, warm_up: Path | None, data: DatasetDict, pushes: bool
 ) -> tuple[Settings, dict[str, CaptionTrainingArguments], Plan, Adapter]:
     """The settings, each stage's arguments, the plan and the starting model. It writes nothing."""
-    base = begun["settings"] if begun else choose_start(given, data)
+    base = begun["settings"] if begun else merged(choose_start(given, data), default_samples(given))
     base = merged(base, _cpu_if_gpu_is_too_small(base))
     settings = resolve_settings(given, base, data, has_recipe=bool(begun and holds_recipe(begun, given)))
     folder.refuse_other_run(stored_run(settings, given))

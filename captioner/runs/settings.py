@@ -11,7 +11,7 @@ from caption_common.options import option
 STOCK = "stock"
 BUNDLED = "bundled"
 VLM = "vlm"
-DEFAULT_RL = "rloo"
+DEFAULT_RL = "gpc"
 SECTIONS = ("architecture", "decoding", "text", "xe", "rl")
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 
@@ -46,7 +46,8 @@ class Settings:
         "NAME",
     )
     objective: Literal["xe", "rloo", "scst", "gpc"] = _what(
-        DEFAULT_RL, "what follows XE (default: rloo, but nothing from SmolVLM, for a form, or with under 100 inputs)"
+        DEFAULT_RL,
+        "what follows XE (default: gpc with 4 samples, but nothing from SmolVLM, for a form, or with under 100 inputs)",
     )
     backbone: str | None = _what(
         None, "train a new model on this vision model (default: microsoft/resnet-50); for vlm, another SmolVLM", "ID"

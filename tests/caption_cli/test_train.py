@@ -229,7 +229,7 @@ def test_unusable_files_are_all_named_and_skipped_only_on_request(train, caption
         (["--recipe", "fancy"], "no recipe fancy"),
         (["--captions-per-image", "0"], "1 or more"),
         (["--m-h", "2"], "0 or 1"),
-        (["--num-samples", "1"], "add --objective gpc or scst"),
+        (["--objective", "rloo", "--num-samples", "1"], "choose --objective gpc or scst"),
         (["--folds", "3"], "no validation split"),
         (["--objective", "scst", "--m-l", "1"], "needs --objective gpc"),
         (["--xe-epochs", "0"], "cannot start from random"),

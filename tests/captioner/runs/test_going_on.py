@@ -84,11 +84,11 @@ def test_a_model_trained_from_nothing_learns_new_words_too(captioner, small, fol
 @pytest.mark.parametrize(
     ("flags", "stages"),
     [
-        ({}, ["xe", "rloo"]),
-        ({"rl_epochs": 2}, ["xe", "rloo"]),
+        ({}, ["xe", "gpc"]),
+        ({"rl_epochs": 2}, ["xe", "gpc"]),
         ({"objective": "gpc"}, ["gpc"]),
         ({"objective": "gpc", "xe_epochs": 1}, ["xe", "gpc"]),
-        ({"xe_epochs": 0}, ["rloo"]),
+        ({"xe_epochs": 0}, ["gpc"]),
     ],
 )
 def test_xe_comes_first_unless_rl_alone_is_asked_for(tiny_model_folder, flags, stages):

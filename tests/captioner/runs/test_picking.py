@@ -52,7 +52,7 @@ def test_the_captions_pick_the_start(data_of, caplog, monkeypatch, captions, cou
         settings = resolved(data_of(captions, count))
     assert (settings.init or settings.model, settings.stages) == (
         start,
-        ["xe", *["rloo"] * (captions is MANY_VARIED)],
+        ["xe", *["gpc"] * (captions is MANY_VARIED)],
     )
     other = "--model vlm" if start == "bundled" else "--init bundled"
     assert reason in caplog.text and "should take" in caplog.text and other in caplog.text
@@ -139,7 +139,7 @@ def test_mlaic_learns_no_english_supertags_of_another_language(data_of):
 
 def test_rl_follows_from_the_bundled_model_with_enough_prose(data_of):
     settings = resolved(data_of(FOREIGN, 100))
-    assert settings.stages == ["xe", "rloo"] and settings.folds is None and settings.rl["share_reward"]
+    assert settings.stages == ["xe", "gpc"] and settings.folds is None and settings.rl["share_reward"]
     for data, flags in [
         (data_of(FOREIGN, 99), {}),
         (data_of(FOREIGN, 100), {"train_inputs": 50}),

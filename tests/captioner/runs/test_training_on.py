@@ -96,7 +96,7 @@ def test_the_bundled_model_honours_settings_for_words_and_pixels(bundle, own_dat
 
 def test_the_help_states_the_bare_commands_defaults(captioner):
     text = " ".join(captioner("train", "--help").out.split())
-    assert "(default: lstm)" not in text and "(default: rloo)" not in text and "SmolVLM" in text
+    assert "(default: lstm)" not in text and "(default: gpc)" not in text and "SmolVLM" in text
 
 
 def test_the_help_is_short_and_help_all_has_every_flag(captioner):

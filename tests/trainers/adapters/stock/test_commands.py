@@ -108,7 +108,7 @@ def test_lora_trains_little_and_both_ways_of_saving_agree(
     result = captioner("train", *words)
     assert result.status == 0, result.err
     record = json.loads((tmp_path / "rl" / "training_record.json").read_text())
-    assert [stage["objective"] for stage in record["stages"]] == ["xe", "xe", "rloo"]
+    assert [stage["objective"] for stage in record["stages"]] == ["xe", "xe", "gpc"]
     before, after = ((own / "adapter_model.safetensors").read_bytes() for own in (adapter, tmp_path / "rl"))
     assert before != after and len(before) == len(after)
 
