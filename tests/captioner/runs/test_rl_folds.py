@@ -9,7 +9,7 @@ import safetensors.torch
 import captioner
 from captioner.runs import choice, rl_cross_validation
 from captioner.runs.rl_cross_validation import harm_done
-from trainers import RLOOTrainer
+from trainers import GPCTrainer
 from trainers.rewards import shared_among_inputs
 
 QUICK = {"max_steps": 4, "learning_rate": 0.02, "decoding": {"num_beams": 1}}
@@ -19,7 +19,7 @@ NOISY_LOSS = np.array([5, -5] * 8) - 0.1  # For each input. Half of the folds ca
 @pytest.fixture
 def run(bundle, folder_of, tmp_path, monkeypatch):
     """Trains, with each fold's verdict on RL fixed. Gives the inputs of each step of RL that was taken."""
-    data, steps, step = folder_of("photos", range(16)), [], RLOOTrainer.training_step
+    data, steps, step = folder_of("photos", range(16)), [], GPCTrainer.training_step
     monkeypatch.setattr("captioner.runs.cross_validation._best_step", lambda *_, **__: 4)
     monkeypatch.setattr(choice, "_gains_from_rl", lambda *_: True)
 
@@ -36,7 +36,7 @@ def run(bundle, folder_of, tmp_path, monkeypatch):
             return np.full(len(references), gain * (found is not scored[0]))
 
         scored, steps[:] = [], []
-        monkeypatch.setattr(RLOOTrainer, "training_step", counted_step)
+        monkeypatch.setattr(GPCTrainer, "training_step", counted_step)
         monkeypatch.setattr(rl_cross_validation, "merits_of", merits_of)
         monkeypatch.setattr(rl_cross_validation, "harm_done", lambda *_: harm)
         return captioner.train(data, tmp_path / name, **QUICK, **settings), list(steps)
@@ -52,14 +52,14 @@ def stored(folder):
 
 
 def test_rl_that_helps_is_kept_and_resumes_to_the_same_model(run, tmp_path):
-    result, steps = run("kept", gain=1, objective="rloo")
+    result, steps = run("kept", gain=1, objective="gpc", num_samples=4)
     assert list(map(len, steps)) == [12] * 4 * 3 + [16] * 4
     held_out = [steps[-1] - inputs for inputs in steps[:12:3]]
     assert set().union(*held_out) == steps[-1]
     kept, after_xe = stored(tmp_path / "kept"), stored(tmp_path / "kept" / "xe")
     assert kept[0] != after_xe[0] and (after_xe[1], kept[1]) == (1, 0.7)
     scored = captioner.evaluate(run.data, model=tmp_path / "kept", metrics="rouge_l")
-    assert scored["rouge_l"] == pytest.approx(result["validation"]["rloo"]["rouge_l"])
+    assert scored["rouge_l"] == pytest.approx(result["validation"]["gpc"]["rouge_l"])
     assert "by cross-validation on 16" in result["verdict"] and "discarded" not in result["verdict"]
 
     with pytest.raises(OSError, match="disk is gone"):
@@ -70,7 +70,7 @@ def test_rl_that_helps_is_kept_and_resumes_to_the_same_model(run, tmp_path):
 
 @pytest.mark.parametrize(("gain", "harm", "folds"), [(-1, "", 2), (NOISY_LOSS, "", 4), (1, "it cheated", 4)])
 def test_other_rl_leaves_the_model_of_xe(run, tmp_path, gain, harm, folds):
-    result, steps = run("model", gain, harm, objective="rloo")
+    result, steps = run("model", gain, harm, objective="gpc", num_samples=4)
     assert len(steps) == folds * 3 and stored(tmp_path / "model") == stored(tmp_path / "model" / "xe")
     assert f"{harm or 'did not help'}, so it was discarded" in result["verdict"]
     assert "discarded" in captioner.report(tmp_path / "model", data=run.data).read_text()
