@@ -21,7 +21,7 @@ push = HubCheckpoints.push
 
 def push_and_die(self, adapter, checkpoint, **options):
     push(self, adapter, checkpoint, **options)
-    if checkpoint.match("rloo/checkpoint-2"):
+    if checkpoint.match("gpc/checkpoint-2"):
         self.wait()
         os._exit(9)
 
