@@ -16,6 +16,7 @@ from dataset_scripts.attributes import attribute_names
 from dataset_scripts.stored_features.locators import has_stored_features
 from modeling_captioning.backbones import portable_name
 from modeling_captioning.decoding_options import merged_options
+from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 from trainers.rewards import split_reward
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,6 @@ STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_we
 VLM_SETTINGS = ("prompt", "lora_rank")
 _WORD_MODELS_ONLY = ("tokenizer", "min_count", "keep_style", "resize")
 _GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)
-_DEFAULT_SAMPLES = 4
 _MLAIC_ONLY = ("objects", "object_synonyms", "detector", "syntax", "tag_file")
 _PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "motion", "train_backbone")
 _PICTURES_ONLY = ("captions_per_image", "train_inputs", "validation_inputs", "folds", "skip_unusable", "train_backbone")
@@ -88,7 +88,7 @@ def _objective(settings: Settings, given: UserSettings, data: DatasetDict) -> An
 def default_samples(given: UserSettings) -> Layer:
     """For a new run. An objective that the user names has its own number, which for GPC is the paper's one."""
     is_named = "objective" in given.values or given.values["rl"].keys() & {"baseline", *_GPC_ONLY}
-    return {} if is_named else {"rl": {"num_samples": _DEFAULT_SAMPLES}}
+    return {} if is_named else {"rl": {"num_samples": LEAVE_ONE_OUT_SAMPLES}}
 
 
 def _against_folds(settings: Settings, given: UserSettings) -> str | None:
