@@ -94,3 +94,12 @@ def test_likely_words_are_what_they_were_and_steer_the_model_as_they_did():
     assert list(words)[:2] == ["triangle", "green"] and words["triangle"] == pytest.approx(0.7887, abs=5e-3)
     tokens = pipe.model.generate(**pipe.processor(images=picture), num_beams=1, max_new_tokens=6)
     assert tokens[0].tolist() == [1, 207, 45, 45, 45, 225, 152]
+
+
+@pytest.mark.parametrize("name", ["v1-facts", "v1-chat", "v1-transformer"])
+def test_models_of_facts_and_of_transformers_write_what_they_wrote(name):
+    pictures = sorted(RELEASED.glob("test-*.png"))
+    inputs = [{"image": picture, "context": {"code": "Z7"}} for picture in pictures]
+    found = captioner.pipeline(RELEASED / name)(inputs if name == "v1-facts" else pictures)
+    expected = json.loads((RELEASED / "expected-922367a.json").read_text())[name]
+    assert [captions[0]["generated_text"] for captions in found] == expected
