@@ -18,8 +18,8 @@ from PIL import Image
 
 from caption_common.messages import quiet_transformers
 from caption_metrics import score
+from captioner.predictions.pipelines import pipeline
 from dataset_scripts import load_captions
-from modeling_captioning import pipeline
 
 LARGE = (4000, 3000)
 

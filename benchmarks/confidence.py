@@ -16,26 +16,27 @@ from caption_common.messages import quiet_transformers
 from caption_metrics import score
 from captioner import pipeline
 from dataset_scripts import load_captions
-from dataset_scripts.attributes import facts_of
+from dataset_scripts.schema import facts_of
 from dataset_scripts.selection import keep_inputs
-from trainers.adapters.base import Adapter
-from trainers.adapting import adapter_for
-from trainers.calibration import are_good, in_batches
+from modeling_captioning import Captioner
+from trainers.calibration import are_good
+from trainers.loading import as_captioner
+from trainers.rows import Rows, in_batches
 
 
-def captions_and_confidence(adapter: Adapter, rows: Any) -> tuple[list[str], list[float]]:
+def captions_and_confidence(model: Captioner, rows: Any) -> tuple[list[str], list[float]]:
     def run(inputs: dict[str, torch.Tensor]) -> tuple[list[str], torch.Tensor]:
-        written = adapter.write(inputs, num_return_sequences=1)
-        return [captions[0].text for captions in written], adapter.confidence(inputs, written)
+        written = model.write(inputs, num_return_sequences=1)
+        return [captions[0].text for captions in written], model.confidence(inputs, written)
 
     captions, confidence = zip(
-        *in_batches(adapter, adapter.encode(rows), range(len(rows)), run, adapter.confidence_batch_size), strict=True
+        *in_batches(Rows(rows, model), range(len(rows)), run, model.confidence_batch_size), strict=True
     )
     return [text for part in captions for text in part], torch.cat(confidence).flatten().tolist()
 
 
-def figures_on(adapter: Adapter, rows: Any) -> dict[str, float]:
-    captions, confidence = captions_and_confidence(adapter, rows)
+def figures_on(model: Captioner, rows: Any) -> dict[str, float]:
+    captions, confidence = captions_and_confidence(model, rows)
     cider = score(captions, rows["captions"][:], "cider_d", per_item=True)["per_item"]["cider_d"]
     table = pandas.DataFrame({"confidence": confidence, "cider": cider}).sort_values("confidence", ascending=False)
     figures = {
@@ -56,10 +57,10 @@ def main() -> None:
     parser.add_argument("--max-inputs", type=int, default=300)
     args = parser.parse_args()
     with quiet_transformers():
-        adapter = adapter_for(pipeline(None if args.model == "bundled" else args.model).model)
+        model = as_captioner(pipeline(None if args.model == "bundled" else args.model).model)
     for source in args.data:
-        figures = figures_on(adapter, keep_inputs(load_captions(source)["test"], args.max_inputs, 0))
-        print(json.dumps({"data": source, "kind": adapter.confidence_kind(), **figures}), flush=True)
+        figures = figures_on(model, keep_inputs(load_captions(source)["test"], args.max_inputs, 0))
+        print(json.dumps({"data": source, "kind": model.confidence_kind(), **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -32,12 +32,12 @@ from pathlib import Path
 import pandas
 
 import captioner
-from caption_cli.demo_catalogue import write_catalogue
+from caption_cli.demo import write_catalogue
 from caption_common.messages import quiet_transformers
 from caption_metrics.diagnostics import exact_share
 from dataset_scripts.readers.annotations import read_annotations
-from trainers.adapting import adapter_for
-from trainers.copying import nearest
+from trainers.loading import as_captioner
+from trainers.stage_record import nearest
 
 SETS = ("footwear", "ucm", "flickr8k", "chinese", "clips", "catalogue")
 KNOWN_FACTS = "known-facts"
@@ -94,7 +94,7 @@ def run(checkout: Path, cache: Path, log: Path, *arguments: object) -> dict[str,
 @cache
 def bundled_model() -> object:
     with quiet_transformers():
-        return adapter_for(captioner.pipeline().model)
+        return as_captioner(captioner.pipeline().model)
 
 
 def vectors_of(rows: list[dict]) -> object:

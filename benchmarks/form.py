@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import captioner
-from caption_cli.demo_catalogue import write_catalogue
+from caption_cli.demo import write_catalogue
 from dataset_scripts.selection import keep_inputs, with_column
 
 OPENING, ENDING = "ohwx_style: ", " [archive, #7]"

@@ -19,18 +19,17 @@ from caption_metrics import score
 from captioner.runs.choice import choose_start
 from captioner.runs.resolving import resolve_settings
 from captioner.runs.settings import BUNDLED, Settings
-from captioner.runs.stages import stage_arguments
-from captioner.runs.start import load_start
+from captioner.runs.starts import start_of
+from captioner.runs.trainings import stage_arguments
 from captioner.runs.user_settings import UserSettings
 from captioner.runs.wording import fit_wording
-from captioner.studies.cell_result import captions_of
-from captioner.web.review_advisor import POOL
-from captioner.web.review_order import teaching_order
+from captioner.studies.experiment import captions_of
+from captioner.web.review_advisor import POOL, teaching_order
 from dataset_scripts import keep_captions, load_captions
-from dataset_scripts.model_captions import with_more_rows
+from dataset_scripts.schema import with_more_rows
 from dataset_scripts.selection import keep_inputs, split_off
+from modeling_captioning import Captioner
 from trainers import CaptionTrainer
-from trainers.adapters.base import Adapter
 from trainers.self_labelling import label_surest
 
 FEW, STEPS, DRAWN_FROM = 120, 120, 1200
@@ -41,18 +40,18 @@ def bundled_settings(**flags: object) -> Settings:
     return resolve_settings(given, choose_start(given, DatasetDict()), DatasetDict())
 
 
-def trained(adapter: Adapter, rows: Dataset, seed: int) -> Adapter:
+def trained(model: Captioner, rows: Dataset, seed: int) -> Captioner:
     flags = {"seed": seed, "max_steps": STEPS, "eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no"}
     settings = bundled_settings(**flags)
     with tempfile.TemporaryDirectory() as folder:
-        fit_wording(adapter, DatasetDict(train=rows), settings)
-        CaptionTrainer(adapter, stage_arguments(settings, "xe", folder), train_dataset=rows).train()
-    return adapter
+        fit_wording(model, DatasetDict(train=rows), settings)
+        CaptionTrainer(model, stage_arguments(settings, "xe", folder), train_dataset=rows).train()
+    return model
 
 
-def one_seed(start: Adapter, train: Dataset, scored: Dataset, seed: int) -> dict[str, float]:
-    def cider(adapter: Adapter) -> float:
-        return score(captions_of(adapter, scored, 32), scored["captions"][:], "cider_d")["cider_d"]
+def one_seed(start: Captioner, train: Dataset, scored: Dataset, seed: int) -> dict[str, float]:
+    def cider(model: Captioner) -> float:
+        return score(captions_of(model, scored, 32), scored["captions"][:], "cider_d")["cider_d"]
 
     pool = keep_captions(keep_inputs(train, POOL, seed), 1, seed)
     features = start.encode(pool).inputs(range(len(pool)))["features"]
@@ -81,7 +80,7 @@ def main() -> None:
     args = parser.parse_args()
     data = load_captions(args.data)
     with quiet_transformers():
-        start = load_start(BUNDLED, bundled_settings())
+        start = start_of(bundled_settings()).load(BUNDLED, bundled_settings())
         for seed in args.seeds:
             scores = one_seed(
                 start,

@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import Any
 
 from caption_metrics import Facts, score
+from caption_metrics.diagnostics import mistakes_in
 from caption_metrics.facts import fact_columns
-from caption_metrics.mistakes import mistakes_in
 from caption_metrics.rewards import prepare_reward
 
 # Inputs, and captions for each: samples and the greedy caption.

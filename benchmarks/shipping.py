@@ -37,7 +37,7 @@ import captioner
 from caption_metrics import score
 from dataset_scripts import load_captions
 from dataset_scripts.selection import keep_inputs
-from modeling_captioning.layers_linear import linear
+from modeling_captioning.layers import linear
 
 CLIENTS, CAPTIONER = 16, [sys.executable, "-m", "caption_cli"]
 

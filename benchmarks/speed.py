@@ -25,9 +25,9 @@ from transformers import AutoImageProcessor, AutoModel
 from workloads import StepTimer, Workload, now
 
 from caption_common.messages import quiet_transformers
-from dataset_scripts.cache.features import cached_features
+from dataset_scripts.feature_cache import cached_features
 from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
-from modeling_captioning.layers_linear import linear
+from modeling_captioning.layers import linear
 
 # Model, objective, inputs in a batch, and captions or samples for each.
 STEPS = {

@@ -18,9 +18,10 @@ from pathlib import Path
 
 import torch
 
-from dataset_scripts.supertags import add_supertags, bundled_tagger
-from dataset_scripts.supertags.gold import as_caption, score_tagger
+from dataset_scripts.supertags import add_supertags
+from dataset_scripts.supertags import captions as tagging
 from dataset_scripts.supertags.parses import read_parses
+from dataset_scripts.supertags.tagger import as_caption, score_tagger
 
 REDUCED_CLAUSE = re.compile(r"S\[(ng|pss|adj|to)\]\\NP")
 
@@ -97,10 +98,10 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--split", default="test")
     parser.add_argument("--gold", type=Path)
-    parser.add_argument("--weights", type=Path, default=bundled_tagger.WEIGHTS, help="a rebuilt tagger to measure")
+    parser.add_argument("--weights", type=Path, default=tagging.WEIGHTS, help="a rebuilt tagger to measure")
     args = parser.parse_args()
-    bundled_tagger.WEIGHTS = args.weights
-    dataset, tagger = load_captions(args.data)[args.split], bundled_tagger.load_tagger()
+    tagging.WEIGHTS = args.weights
+    dataset, tagger = load_captions(args.data)[args.split], tagging.load_tagger()
 
     report: dict = {"threads": torch.get_num_threads()}
     with tempfile.TemporaryDirectory() as folder:

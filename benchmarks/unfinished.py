@@ -15,7 +15,8 @@ import torch
 import captioner
 from caption_common.messages import quiet_transformers
 from caption_metrics.diagnostics import DANGLING, diagnose
-from trainers.adapting import adapter_for
+from trainers.loading import as_captioner
+from trainers.rows import Rows
 
 
 @torch.no_grad()
@@ -31,15 +32,15 @@ def chances_of_ending(model, features: torch.Tensor, labels: torch.Tensor, dangl
 
 
 def figures(folder: str, rows) -> dict[str, float]:
-    adapter = adapter_for(folder)
-    adapter.set_training(False)
-    vocabulary, encoded = adapter.processor.tokenizer.get_vocab(), adapter.encode(rows)
+    model = as_captioner(folder)
+    model.eval()
+    vocabulary, encoded = model.processor.tokenizer.get_vocab(), Rows(rows, model)
     dangling = torch.tensor([vocabulary[word] for word in DANGLING if word in vocabulary])
     captions, chances = [], []
     for row, references in enumerate(encoded.captions):
-        inputs, labels = encoded.inputs([row]), adapter.processor(captions=references)["labels"]
-        captions += adapter.caption(inputs)
-        chances.append(chances_of_ending(adapter.model, inputs["features"], labels, dangling))
+        inputs, labels = encoded.inputs([row]), model.processor(captions=references)["labels"]
+        captions += model.caption(inputs)
+        chances.append(chances_of_ending(model, inputs["features"], labels, dangling))
     return {
         "cider_d": captioner.score(captions, encoded.captions, "cider_d")["cider_d"],
         "dangling": diagnose(captions, None, "ptb")["dangling"],

@@ -13,17 +13,16 @@ import torch
 from datasets import ClassLabel, Dataset, List
 from transformers import ResNetConfig, ResNetModel, TrainerCallback
 
-from captioner.runs.stages import TRAINERS
-from dataset_scripts.cache.features import feature_store
-from dataset_scripts.cache.file_digests import file_digests
+from captioner.runs.trainings import TRAINERS
+from dataset_scripts.cache import file_digests
+from dataset_scripts.feature_cache import feature_store
 from dataset_scripts.selection import with_column
 from modeling_captioning import (
     CaptioningProcessor,
     LstmCaptionerForConditionalGeneration,
     MlaicForConditionalGeneration,
 )
-from modeling_captioning.architectures import ARCHITECTURES
-from modeling_captioning.loading import load_model
+from modeling_captioning.loading import ARCHITECTURES, load_model
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.words import split_words
 from trainers import CaptionTrainer
@@ -93,7 +92,7 @@ class Workload:
         return load_model(self.folder / kind)
 
     def fill_cache(self, model: Captioner, rows: Dataset) -> None:
-        store, rng = feature_store(model, model.attached_processor()), np.random.default_rng(0)
+        store, rng = feature_store(model, model.processor), np.random.default_rng(0)
         missing = [digest for digest in file_digests(rows["file"][:]) if digest not in store]
         store.require_space(len(missing))
         for start in range(0, len(missing), 256):

@@ -14,8 +14,7 @@ from pathlib import Path
 from caption_common.messages import PACKAGES, notices_on_stderr, printable_lines
 from caption_common.options import GIVEN, Once
 
-# A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
-# Only the chosen one is imported, so that `--help` and `score` never wait for torch.
+# Each has a function `NAME_command`. Only the chosen one is called, so that `--help` and `score` never wait for torch.
 COMMANDS = {
     "demo": "learn a shop's house style from drawn pictures, in a few minutes",
     "train": "train a captioner on your pictures or clips",
@@ -33,6 +32,8 @@ COMMANDS = {
     "download-tgif": "download the GIFs that a TGIF table lists",
     "convert-i3d": "turn an I3D checkpoint into a backbone folder",
 }
+# Those whose function is not in the module `commands`.
+_MODULES = {"demo": "demo", "supertag": "tools", "download-tgif": "tools", "convert-i3d": "tools"}
 # How torch, onnxruntime and the interpreter say it.
 _SHORTAGE = re.compile(
     r"out of memory|allocate memory|bad_alloc|can't start new thread|not enough memory", re.IGNORECASE
@@ -60,26 +61,29 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.trainer_flags = others
         elif others:
             parser.error(f"unrecognized arguments: {printable_lines(' '.join(others))}")
-        return args.run(args)
+        return args.run(args) or 0
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
-        if os.environ.get("CAPTIONER_TRACEBACK"):
+    except Exception as error:
+        message = _message_for(error)
+        if message is None or os.environ.get("CAPTIONER_TRACEBACK"):
             raise
-        print(f"captioner: error: {printable_lines(str(error))}", file=sys.stderr)
-        return 2
-    except (MemoryError, RuntimeError) as error:
-        if os.environ.get("CAPTIONER_TRACEBACK") or not (
-            isinstance(error, MemoryError) or _SHORTAGE.search(str(error))
-        ):
-            raise
-        print(f"captioner: error: {_OUT_OF_MEMORY}", file=sys.stderr)
+        print(f"captioner: error: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("captioner: interrupted", file=sys.stderr)
         return 130
+
+
+def _message_for(error: Exception) -> str | None:
+    """None for a fault of the program's own."""
+    if isinstance(error, ValueError | OSError):
+        return printable_lines(str(error))
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _SHORTAGE.search(str(error))):
+        return _OUT_OF_MEMORY
+    return None
 
 
 def _refuse_shadowed_packages() -> None:
@@ -106,10 +110,10 @@ def parser_for(chosen: str) -> tuple[argparse.ArgumentParser, argparse.ArgumentP
         # No abbreviations: a flag added later would break the scripts that used one.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
-            module = importlib.import_module(f"caption_cli.{name.replace('-', '_')}")
+            module = importlib.import_module(f"caption_cli.{_MODULES.get(name, 'commands')}")
             command.register("action", None, Once)
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            set_up = getattr(module, f"{name.replace('-', '_')}_command")
+            command.set_defaults(run=set_up(command))
     return parser, commands.choices.get(chosen, parser)
 
 

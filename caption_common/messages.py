@@ -61,6 +61,11 @@ def muted() -> Iterator[None]:
         logging.disable(before)
 
 
+def counted(count: float, noun: str) -> str:
+    """Such as "1 input" and "1,200 test inputs"."""
+    return f"1 {noun}" if round(count) == 1 else f"{count:,.0f} {noun}s"
+
+
 def printable(text: str) -> str:
     """A name or a caption must not steer the terminal, break its columns, or crash one that cannot show it."""
     escaped = re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

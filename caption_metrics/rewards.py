@@ -4,34 +4,54 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
 from caption_metrics.facts import Facts
-from caption_metrics.inputs import flatten_references
 from caption_metrics.metrics import METRICS
+from caption_metrics.ngrams import Tokens
 from caption_metrics.references import Batch, References
-from caption_metrics.tokenizers import as_typed, resolve_tokenizer, split_captions
-from caption_metrics.tokens import Tokens
+from caption_metrics.tokenizers import as_typed, check_tokenizer, flatten_references, resolve_tokenizer, split_captions
 
-_TYPED = "typed_rouge_l"  # ROUGE-L that counts case and marks.
-_WITHOUT_END = "cider_d_without_end"  # As many papers have it. It pays for captions that stop in mid-phrase.
+
+class _Reading(NamedTuple):
+    """How a reward cuts captions and references into tokens."""
+
+    is_typed: bool = False  # Then case and marks count.
+    counts_end: bool = True
+
+    def tokens(self, captions: Sequence[str], ended: Iterable[bool], tokenizer: str) -> Tokens:
+        if self.is_typed:
+            captions, tokenizer = as_typed(captions), "whitespace"
+        return Tokens.of(split_captions(captions, tokenizer, independent=True), ended if self.counts_end else None)
+
+
+class _Term(NamedTuple):
+    metric: str
+    score: str  # One of the metric's.
+    reading: _Reading = _Reading()
+
+
+_TERMS = {
+    "cider_d": _Term("cider_d", "cider_d"),
+    "rouge_l": _Term("rouge_l", "rouge_l"),
+    **{f"bleu_{order}": _Term("bleu", f"bleu_{order}") for order in (1, 2, 3, 4)},
+    "typed_rouge_l": _Term("rouge_l", "rouge_l", _Reading(is_typed=True)),
+    # As many papers have it. It pays for captions that stop in mid-phrase.
+    "cider_d_without_end": _Term("cider_d", "cider_d", _Reading(counts_end=False)),
+}
 FACTS = "facts"  # The share of a row's facts that the caption has right.
-_METRIC_OF = {"cider_d": "cider_d", "rouge_l": "rouge_l"}
-_METRIC_OF |= {f"bleu_{order}": "bleu" for order in (1, 2, 3, 4)}
-_NAMES = (*_METRIC_OF, _TYPED, _WITHOUT_END, FACTS)
-_TERM = re.compile(r"(?:(?P<weight>[\d.]+(?:e-?\d+)?)\s*\*\s*)?(?P<name>\w+)")
+_NAMES = (*_TERMS, FACTS)
+_WEIGHTED_NAME = re.compile(r"(?:(?P<weight>(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*\*\s*)?(?P<name>\w+)")
 
 
 def parse_reward(spec: str) -> dict[str, float]:
     """The weight of each score in a reward such as "cider_d+0.5*bleu_4"."""
     weights: dict[str, float] = {}
     for term in str(spec).lower().split("+"):
-        match = _TERM.fullmatch(term.strip())
-        try:
-            weight = float(match["weight"] or 1) if match else math.nan
-        except ValueError:
-            weight = math.nan
+        match = _WEIGHTED_NAME.fullmatch(term.strip())
+        weight = float(match["weight"] or 1) if match else math.nan
         if not match or match["name"] not in _NAMES or not math.isfinite(weight):
             raise ValueError(
                 f"cannot read {term.strip()!r} in the reward {spec!r}: use one of {', '.join(_NAMES)}, "
@@ -54,22 +74,14 @@ def require_facts(spec: str, has_facts: bool) -> None:
 def prepare_reward(
     spec: str, references: Sequence[Sequence[str]], tokenizer: str = "auto", facts: Facts | None = None
 ) -> "Reward":
-    """A reward against the raw training captions of each input, which also give the document frequencies."""
+    """A reward against the raw training captions of each input, which also give the document frequencies.
+
+    Example:
+        >>> reward = prepare_reward("cider_d+0.5*bleu_4", references)
+        >>> reward(items=[0, 0], captions=["a dog runs", "a dog with a"], ended=[True, False])
+    """
     require_facts(spec, bool(facts))
-    weights = parse_reward(spec)
-    captions, per_item = flatten_references(references)
-
-    def prepared(texts: list[str], tokenizer: str, with_end: bool = True) -> References:
-        return References(
-            Tokens.of(split_captions(texts, tokenizer, independent=True), repeat(with_end)), per_item, tokenizer
-        )
-
-    tokenizer, others = resolve_tokenizer(tokenizer, captions), {}
-    if _TYPED in weights:
-        others[_TYPED] = prepared(as_typed(captions), "whitespace")
-    if _WITHOUT_END in weights:
-        others[_WITHOUT_END] = prepared(captions, tokenizer, with_end=False)
-    reward = Reward(weights, prepared(captions, tokenizer), others, facts)
+    reward = Reward(parse_reward(spec), references, tokenizer, facts)
     # Builds the indexes that these scores need now, so that the first training step does not.
     reward([0], [""], [True])
     return reward
@@ -77,12 +89,17 @@ def prepare_reward(
 
 class Reward:
     def __init__(
-        self, weights: dict[str, float], references: References, others: dict[str, References], facts: Facts | None
+        self, weights: dict[str, float], references: Sequence[Sequence[str]], tokenizer: str, facts: Facts | None
     ) -> None:
-        """`others` has the references of each score that reads them in a way of its own."""
-        self._weights = weights
-        self._metrics = list(dict.fromkeys(_METRIC_OF[name] for name in weights if name in _METRIC_OF))
-        self._references, self._others, self._facts = references, others, facts
+        captions, per_item = flatten_references(references)
+        self._weights, self._facts, self._inputs = weights, facts, len(per_item)
+        self._tokenizer = resolve_tokenizer(tokenizer, captions)
+        check_tokenizer(self._tokenizer)
+        self._terms = {name: _TERMS[name] for name in weights if name != FACTS}
+        self._references = {
+            reading: References(reading.tokens(captions, repeat(True), self._tokenizer), per_item, self._tokenizer)
+            for reading in {term.reading for term in self._terms.values()}
+        }
 
     def __call__(self, items: Sequence[int], captions: Sequence[str], ended: Sequence[bool]) -> np.ndarray:
         """The unscaled reward of each raw caption, against the references of the input `items[i]`.
@@ -99,25 +116,19 @@ class Reward:
             raise ValueError(f"got {len(items)} items, {len(captions)} captions and {len(ended)} ends: give one each")
         if not len(items):
             return dict.fromkeys(self._weights, np.zeros(0))
-        indices, inputs = np.asarray(items, np.int64), len(self._references.per_item)
+        indices, inputs = np.asarray(items, np.int64), self._inputs
         if indices.min() < 0 or indices.max() >= inputs:
             raise ValueError(f"items must be from 0 to {inputs - 1}, but run from {indices.min()} to {indices.max()}")
 
-        def scores_of(
-            metrics: list[str], references: References, texts: Sequence[str], ends: Iterable[bool] = ended
-        ) -> dict[str, np.ndarray]:
-            tokens = Tokens.of(split_captions(texts, references.tokenizer, independent=True), ends)
-            batch = Batch(references, indices, tokens)
-            found = (METRICS[name].aggregate(METRICS[name].statistics(batch)) for name in metrics)
-            return {name: values for scores in found for name, values in scores.items()}
-
-        scores = scores_of(self._metrics, self._references, captions)
-        if _TYPED in self._others:
-            scores[_TYPED] = scores_of(["rouge_l"], self._others[_TYPED], as_typed(captions))["rouge_l"]
-        if _WITHOUT_END in self._others:
-            scores[_WITHOUT_END] = scores_of(["cider_d"], self._others[_WITHOUT_END], captions, repeat(False))[
-                "cider_d"
-            ]
+        batches = {
+            reading: Batch(references, indices, reading.tokens(captions, ended, self._tokenizer))
+            for reading, references in self._references.items()
+        }
+        found = {
+            (metric, reading): METRICS[metric].aggregate(METRICS[metric].statistics(batches[reading]))
+            for metric, reading in {(term.metric, term.reading) for term in self._terms.values()}
+        }
+        scores = {name: found[term.metric, term.reading][term.score] for name, term in self._terms.items()}
         if self._facts and FACTS in self._weights:
             scores[FACTS] = self._facts.shares_right(captions, items)
         return {name: scores[name] for name in self._weights}

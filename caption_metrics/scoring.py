@@ -1,26 +1,27 @@
-"""Raw captions in, publishable scores out."""
+"""Raw captions in, publishable scores out, with bootstrap intervals and a paired randomisation test."""
 
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
-from caption_metrics import significance
-from caption_metrics.document_frequencies import DocumentFrequencies
-from caption_metrics.inputs import as_list, flatten_references
-from caption_metrics.meteor_process import MeteorError, require_meteor, why_unavailable
+from caption_metrics.meteor import MeteorError, require_meteor, why_unavailable
 from caption_metrics.metrics import METRICS, WITHOUT_JAVA, Aggregating, parse_metrics
-from caption_metrics.references import Batch, References
-from caption_metrics.tokenizers import split_captions, suggest_tokenizer, usual_tokenizer
-from caption_metrics.tokens import Tokens
+from caption_metrics.ngrams import Tokens
+from caption_metrics.references import Batch, DocumentFrequencies, References
+from caption_metrics.tokenizers import as_list, flatten_references, split_captions, suggest_tokenizer, usual_tokenizer
 
 # Raised whenever the same captions could get another score.
 SCORER_VERSION = 1
 _SCALE = 100
+# Resamples times items held in memory at once.
+_BLOCK_CELLS = 1 << 21
+# Sums taken in another order differ in their last bits, and a tie must stay a tie.
+_TIE = 1e-12
 
 _logger = logging.getLogger(__name__)
 
@@ -57,8 +58,13 @@ def score(
         confidence: Of the intervals.
         resamples: For the intervals and the test.
         seed: For the intervals and the test.
+
+    Example:
+        >>> result = score(["a dog runs", "a cat"], [["A dog runs."], ["A cat."]], "rouge_l")
+        >>> round(result["rouge_l"])
+        100
     """
-    significance.check_resampling(confidence, resamples, seed)
+    check_resampling(confidence, resamples, seed)
     captions, sizes = flatten_references(references)
     systems = [_one_per_item(predictions, "predictions", len(sizes))]
     if baseline is not None:
@@ -82,13 +88,19 @@ def score(
 
     prepared = References(encode(captions), sizes, tokenizer, document_frequencies)
     batches = [Batch(prepared, np.arange(len(sizes)), encode(system)) for system in systems]
-    statistics = _statistics(names, batches, meteor_is_optional=metrics is None)
 
     result: dict[str, Any] = {"count": len(sizes), "signature": _signature(prepared, end_token)}
     if intervals or baseline is not None:
         result["signature"] += f"|confidence:{confidence:g}|resamples:{resamples}|seed:{seed}"
-    for name, own in statistics.items():
-        add_scores(result, METRICS[name], own, per_item, intervals, (confidence, resamples, seed))
+    for name in names:
+        try:
+            statistics = [METRICS[name].statistics(batch) for batch in batches]
+        except MeteorError as error:
+            if metrics is not None:
+                raise
+            _logger.warning("METEOR is left out: %s.", error)
+            continue
+        add_scores(result, METRICS[name], statistics, per_item, intervals, (confidence, resamples, seed))
     return in_order(result)
 
 
@@ -101,14 +113,28 @@ def add_scores(
     resampling: tuple[float, int, int],
 ) -> None:
     """`statistics` are a system's, and then any baseline's. `resampling` is the confidence, resamples and seed."""
-    own = statistics[0]
-    result |= _scaled(metric.aggregate(own.sum(0)))
+    own, *baselines = statistics
+    confidence, resamples, seed = resampling
+    scores = _scaled(metric.aggregate(own.sum(0)))
+    result |= scores
     if per_item:
         result.setdefault("per_item", {}).update(_scaled(metric.aggregate(own)))
+    if not (intervals or baselines):
+        return
+    resampled = bootstrap(metric, own, resamples, seed)
     if intervals:
-        result.setdefault("intervals", {}).update(_intervals(metric, own, *resampling))
-    if len(statistics) > 1:
-        result.setdefault("comparison", {}).update(_compare(metric, own, statistics[1], *resampling))
+        for name, values in resampled.items():
+            result.setdefault("intervals", {})[name] = percentile_interval(_SCALE * values, confidence)
+    for other in baselines:
+        other_scores = _scaled(metric.aggregate(other.sum(0)))
+        other_resampled = bootstrap(metric, other, resamples, seed)
+        for name, p_value in paired_p_values(metric, own, other, resamples, seed).items():
+            result.setdefault("comparison", {})[name] = {
+                "baseline": other_scores[name],
+                "difference": scores[name] - other_scores[name],
+                "interval": percentile_interval(_SCALE * (resampled[name] - other_resampled[name]), confidence),
+                "p_value": p_value,
+            }
 
 
 def in_order(result: dict[str, Any]) -> dict[str, Any]:
@@ -172,45 +198,8 @@ def _one_per_item(captions: Sequence[str], name: str, items: int) -> list[str]:
     return captions
 
 
-def _statistics(names: list[str], batches: list[Batch], meteor_is_optional: bool) -> dict[str, list[np.ndarray]]:
-    statistics = {}
-    for name in names:
-        try:
-            statistics[name] = [METRICS[name].statistics(batch) for batch in batches]
-        except MeteorError as error:
-            if not meteor_is_optional:
-                raise
-            _logger.warning("METEOR is left out: %s.", error)
-    return statistics
-
-
 def _scaled(scores: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: (_SCALE * values).tolist() for name, values in scores.items()}
-
-
-def _intervals(
-    metric: Aggregating, own: np.ndarray, confidence: float, resamples: int, seed: int
-) -> dict[str, list[float]]:
-    resampled = significance.bootstrap(metric, own, resamples, seed)
-    return {key: significance.percentile_interval(_SCALE * values, confidence) for key, values in resampled.items()}
-
-
-def _compare(
-    metric: Aggregating, own: np.ndarray, other: np.ndarray, confidence: float, resamples: int, seed: int
-) -> dict[str, dict[str, Any]]:
-    ours, theirs = (_scaled(metric.aggregate(system.sum(0))) for system in (own, other))
-    ours_resampled, theirs_resampled = (significance.bootstrap(metric, each, resamples, seed) for each in (own, other))
-    return {
-        key: {
-            "baseline": theirs[key],
-            "difference": ours[key] - theirs[key],
-            "interval": significance.percentile_interval(
-                _SCALE * (ours_resampled[key] - theirs_resampled[key]), confidence
-            ),
-            "p_value": p_value,
-        }
-        for key, p_value in significance.paired_p_values(metric, own, other, resamples, seed).items()
-    }
 
 
 def _signature(references: References, end_token: bool) -> str:
@@ -224,3 +213,51 @@ def _signature(references: References, end_token: bool) -> str:
         "end-token": "yes" if end_token else "no",
     }
     return "|".join(f"{name}:{value}" for name, value in parts.items())
+
+
+def check_resampling(confidence: float, resamples: int, seed: int) -> None:
+    if not 0 < confidence < 1:
+        raise ValueError(f"the confidence is {confidence}: give a share between 0 and 1, such as 0.95")
+    if not 1 <= resamples <= 1_000_000:
+        raise ValueError(f"the number of resamples is {resamples}: give one from 1 to 1,000,000, such as 1000")
+    if seed < 0:
+        raise ValueError(f"the seed is {seed}: give 0 or more")
+
+
+def bootstrap(metric: Aggregating, statistics: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
+    """Each score on resamples of the items. One seed draws the same items for every metric and system."""
+    generator, items = np.random.default_rng(seed), len(statistics)
+    totals = []
+    for size in _blocks(resamples, items):
+        draws = generator.integers(items, size=(size, items)) + items * np.arange(size)[:, None]
+        totals.append(np.bincount(draws.ravel(), minlength=size * items).reshape(size, items) @ statistics)
+    return metric.aggregate(np.concatenate(totals))
+
+
+def percentile_interval(values: np.ndarray, confidence: float) -> list[float]:
+    return np.quantile(values, [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
+
+
+def interval_of_mean(values: Sequence[float] | np.ndarray) -> list[float]:
+    """A 95% bootstrap interval, for a score that is a mean over items."""
+    generator, items = np.random.default_rng(0), len(values)
+    means = [generator.choice(values, (size, items)).mean(1) for size in _blocks(1000, items)]
+    return percentile_interval(np.concatenate(means), 0.95)
+
+
+def paired_p_values(
+    metric: Aggregating, first: np.ndarray, second: np.ndarray, resamples: int, seed: int
+) -> dict[str, float]:
+    """How often swapping the two systems' captions, item by item at random, gives a gap as wide as the one seen."""
+    generator, items, change = np.random.default_rng(seed), len(first), second - first
+    swaps = (generator.integers(2, size=(size, items), dtype=np.uint8) @ change for size in _blocks(resamples, items))
+    # Row 0 swaps nothing. Counting it among the resamples keeps the test valid, and p above 0.
+    moved = np.concatenate([np.zeros_like(change[:1]), *swaps])
+    firsts, seconds = metric.aggregate(first.sum(0) + moved), metric.aggregate(second.sum(0) - moved)
+    gaps = {name: np.abs(firsts[name] - seconds[name]) for name in firsts}
+    return {name: float(np.mean(gap >= gap[0] - _TIE)) for name, gap in gaps.items()}
+
+
+def _blocks(resamples: int, items: int) -> Iterator[int]:
+    size = max(1, _BLOCK_CELLS // items)
+    return (min(size, resamples - start) for start in range(0, resamples, size))

@@ -1,14 +1,18 @@
-"""The named ways to cut captions into the tokens that metrics count."""
+"""The named ways to cut captions into the tokens that metrics count, and the checks of what callers pass."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice, repeat
+from typing import TypeVar
 
+import numpy as np
 import regex
 
 from caption_metrics import ptb
+
+Element = TypeVar("Element")
 
 TOKENIZERS = ("ptb", "words", "words-tr", "characters", "whitespace")
 MAX_CAPTION_LENGTH = 10_000
@@ -26,7 +30,12 @@ _PLAIN_WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{P}}]\p{{M}}*|{_LETTER}+(?:(?<
 
 
 def tokenize(captions: Sequence[str], tokenizer: str = "auto") -> list[str]:
-    """Each caption's tokens, joined by spaces. With "ptb", which "auto" picks for English, they are pycocoevalcap's."""
+    """Each caption's tokens, joined by spaces. With "ptb", which "auto" picks for English, they are pycocoevalcap's.
+
+    Example:
+        >>> tokenize(["The dog's T-shirt."])
+        ["the dog 's t-shirt"]
+    """
     return [" ".join(tokens) for tokens in split_captions(captions, resolve_tokenizer(tokenizer, captions))]
 
 
@@ -107,6 +116,29 @@ def usual_tokenizer(texts: Sequence[str]) -> str:
 def check_tokenizer(name: str) -> None:
     if name not in TOKENIZERS:
         raise ValueError(f"unknown scoring tokenizer {name!r}: choose from {', '.join(TOKENIZERS)}")
+
+
+def as_list(values: Iterable[Element], name: str) -> list[Element]:
+    """Refuses what would iterate as characters, as keys or in no order."""
+    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        raise ValueError(f"{name} must be a list, not {type(values).__name__}")
+    return list(values)
+
+
+def flatten_references(references: Sequence[Sequence[str]]) -> tuple[list[str], np.ndarray]:
+    """All references in one list, and how many each item has."""
+    captions: list[str] = []
+    per_item = []
+    for index, group in enumerate(as_list(references, "references")):
+        if not isinstance(group, list):
+            group = as_list(group, f"references[{index}], the captions of one item,")
+        if not group:
+            raise ValueError(f"references[{index}] is empty: give every item a reference, or leave the item out")
+        captions += group
+        per_item.append(len(group))
+    if not per_item:
+        raise ValueError("there are no references: give at least one item")
+    return captions, np.array(per_item, np.int64)
 
 
 def _check_captions(captions: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ _NAMES = {
     "captioner.studying": "study",
     "captioner.reporting": "report",
     "captioner.exporting": "export",
-    "captioner.matching": "image_match",
+    "captioner.predictions.scores": "image_match",
     "captioner.predictions.pipelines": "pipeline",
     "trainers": """
         CaptionTrainer CaptionTrainingArguments RLOOTrainer RLOOTrainingArguments SCSTTrainer SCSTTrainingArguments

@@ -12,12 +12,12 @@ from captioner.captioning import caption as caption
 from captioner.checking import check as check
 from captioner.evaluation import evaluate as evaluate
 from captioner.exporting import export as export
-from captioner.matching import image_match as image_match
+from captioner.predictions.scores import image_match as image_match
 from captioner.predictions.pipelines import pipeline as pipeline
 from captioner.reporting import report as report
 from captioner.studying import study as study
 from captioner.training import train as train
-from dataset_scripts.builders import (
+from dataset_scripts.loading import (
     CocoKarpathyBuilder as CocoKarpathyBuilder,
     TgifBuilder as TgifBuilder,
     load_coco_karpathy as load_coco_karpathy,

@@ -12,7 +12,7 @@ from captioner.calls import Result, takes
 from dataset_scripts.checking import check_data, describe_copies, describe_problems
 from dataset_scripts.readers.annotations import read_source
 from dataset_scripts.readers.items import Annotations, ReadOptions
-from dataset_scripts.stored_features.locators import is_locator
+from dataset_scripts.schema import is_locator
 from dataset_scripts.tables.names import some
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,11 @@ class CheckOptions:
 
 @takes(ReadOptions, CheckOptions)
 def check(data: Any, **keywords: Any) -> Result:
-    """Says what was detected in a data set, and lists as `problems` the files that would stop it from training."""
+    """Says what was detected in a data set, and lists as `problems` the files that would stop it from training.
+
+    Example:
+        captioner.check("my-photos")["problems"]
+    """
     from dataset_scripts.loading import to_datasets
 
     read_options, check_options = take_all(keywords, ReadOptions, CheckOptions)
@@ -67,7 +71,7 @@ def _detected(annotations: Annotations) -> dict[str, Any]:
 
 
 def _features(files: list[str]) -> dict[str, Any]:
-    from dataset_scripts.stored_features.reading import Summary, summarise
+    from dataset_scripts.stored_features import Summary, summarise
 
     usable = [summary for summary in summarise(files).values() if isinstance(summary, Summary)]
     return {

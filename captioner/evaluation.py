@@ -9,11 +9,12 @@ from caption_common.messages import quiet_transformers
 from caption_common.options import flag, option, take_all
 from caption_metrics import Facts
 from captioner.calls import Result, takes
-from captioner.predictions.files import check_output_file, check_predictions_path, write_predictions
 from captioner.predictions.pipelines import ModelOptions, load_pipeline
+from captioner.predictions.reading import check_predictions_path, write_predictions
 from captioner.predictions.scores import ScoringOptions, scored
-from dataset_scripts.attributes import facts_of
+from captioner.predictions.user_files import check_output_file
 from dataset_scripts.readers.items import ReadOptions
+from dataset_scripts.schema import facts_of
 from dataset_scripts.tables.names import split_named
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ def evaluate(data: Any, **keywords: Any) -> Result | None:
     Inputs that the model has learnt from are left out, and counted. New data with no splits is test data.
 
     Returns None if there are no captions to score against, and under a launcher in all processes but the first.
+
+    Example:
+        captioner.evaluate("my-photos", model="my-captioner", intervals=True)["cider_d"]
     """
     read_options, chosen = take_all(keywords, ReadOptions, EvaluateOptions)
     args = EvaluateOptions(**chosen)
@@ -57,21 +61,20 @@ def evaluate(data: Any, **keywords: Any) -> Result | None:
         check_output_file(args.write_predictions, args.overwrite)
         check_predictions_path(args.write_predictions)
     with quiet_transformers():
-        return _evaluate(load_pipeline(args), data, read_options, args)
+        return _evaluate(load_pipeline(args).model, data, read_options, args)
 
 
-def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions) -> Result | None:
+def _evaluate(model: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions) -> Result | None:
     from accelerate import PartialState
 
     from captioner.runs.scored_inputs import validation_scoring
-    from trainers.adapting import adapter_for
+    from model_cards.record import record_of
     from trainers.validation import FROM_TRAINING
 
     if args.calibrate and PartialState().num_processes > 1:
         raise ValueError("--calibrate takes a moment in one process. Run it without a launcher.")
-    adapter = adapter_for(pipe.model)
-    decoding, training_run = adapter.set_decoding(args.decoding()), adapter.record().get("run", {})
-    chosen, facts = _inputs_and_facts(adapter, source, read_options, args)
+    decoding, training_run = model.set_decoding(args.decoding()), record_of(model).get("run", {})
+    chosen, facts = _inputs_and_facts(model, source, read_options, args)
     rows, train, scorable = chosen.rows, chosen.train, any(chosen.rows["captions"][:])
     if not scorable and args.needs_references and (args.calibrate or not args.write_predictions):
         remedy = "A model's captions are no references: correct them, or add --write-predictions FILE."
@@ -87,7 +90,7 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
             )
         captions = chosen.out_of_fold.captions
     else:
-        captions, tasks = _captions_and_task_scores(adapter, rows, training_run, args)
+        captions, tasks = _captions_and_task_scores(model, rows, training_run, args)
     if not PartialState().is_main_process:
         return None
     ids = rows["id"][:]
@@ -102,28 +105,31 @@ def _evaluate(pipe: Any, source: Any, read_options: dict[str, Any], args: Evalua
         if args.frequencies:
             extra["document_frequencies"] = FROM_TRAINING
     if args.calibrate:
-        extra["confidence_kind"] = _calibrate(adapter, Path(args.model[0]), chosen, facts, args.scoring_tokenizer)
+        extra["confidence_kind"] = _calibrate(model, Path(args.model[0]), chosen, facts, args.scoring_tokenizer)
     # An out-of-fold caption that equals its own reference was not copied from it.
-    has_training = train and not chosen.out_of_fold
-    training = [caption for texts in train["captions"][:] for caption in texts] or None if has_training else None
-    files, references = rows["file"][:], rows["captions"][:]
-    return scored(args, ids, files, captions, references, facts, training_captions=training, extra=extra)
+    learnt = train["captions"][:] if train and not chosen.out_of_fold else []
+    training = [caption for texts in learnt for caption in texts]
+    return scored(args, ids, rows["file"][:], captions, rows["captions"][:], facts, training, extra)
 
 
 def _inputs_and_facts(
-    adapter: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions
+    model: Any, source: Any, read_options: dict[str, Any], args: EvaluateOptions
 ) -> tuple[Any, Facts]:
     from captioner.runs.data import source_name, with_context_of
     from captioner.runs.scored_inputs import Request, ScoredModel, choose_inputs
     from dataset_scripts.loading import to_datasets
     from dataset_scripts.readers.annotations import read_for_model
+    from model_cards.record import record_of
+    from trainers.preparing import seen_by
+    from trainers.rows import require_fitting
 
     # `load_captions` would take a lone split for training data.
     own_split = split_named(str(source.split)) if hasattr(source, "column_names") and hasattr(source, "split") else None
-    given, has_objects = {own_split: source} if own_split else source, "objects" in adapter.task_names()
-    read_options = with_context_of(adapter.context_columns, read_options)
+    given = {own_split: source} if own_split else source
+    has_objects = "objects" in model.task_names()
+    read_options = with_context_of(model.processor.context_columns, read_options)
     data = to_datasets(read_for_model(given, read_options, has_objects, may_be_bare=not args.needs_references))
-    adapter.require_fitting(data)
+    require_fitting(model, data)
     request = Request(
         # A test split is for the final score, so nothing is fitted to it.
         split="validation" if args.calibrate and data.keys() != {"train"} else args.split,
@@ -133,31 +139,31 @@ def _inputs_and_facts(
         needs_references=args.needs_references,
         writes_predictions=bool(args.write_predictions),
     )
-    model = ScoredModel(" and ".join(args.model), adapter.seen(), adapter.record())
-    chosen = choose_inputs(data, source_name(source), model, request)
+    scored_model = ScoredModel(" and ".join(args.model), seen_by(model), record_of(model))
+    chosen = choose_inputs(data, source_name(source), scored_model, request)
     return chosen, facts_of(chosen.rows, *data.values())
 
 
 def _captions_and_task_scores(
-    adapter: Any, rows: Any, training_run: dict[str, Any], args: EvaluateOptions
+    model: Any, rows: Any, training_run: dict[str, Any], args: EvaluateOptions
 ) -> tuple[list[str], dict[str, float]]:
     from dataset_scripts.supertags import add_supertags
-    from modeling_captioning.memory import CAPTIONING_ADVICE, BatchLimit
-    from trainers.adapters.rows import workers_for
+    from modeling_captioning.pipeline_captioning import CAPTIONING_ADVICE, BatchLimit
+    from trainers.rows import Rows, workers_for
     from trainers.validation import validate, validation_loader
 
     # A parser spells its tags differently from the bundled tagger, so a model is measured against its own source.
     has_tags = args.tag_file or not training_run.get("settings", {}).get("tag_file")
-    if has_tags and any(rows["captions"][:]) and "tags" in adapter.task_names():
+    if has_tags and any(rows["captions"][:]) and "tags" in model.task_names():
         rows, _ = add_supertags(rows, args.tag_file)
-    encoded = adapter.encode(rows)
-    workers = workers_for(encoded, adapter.device)
-    loader = validation_loader(encoded, args.batch_size, adapter.has_extra_tasks, num_workers=workers)
-    found = validate(adapter, loader, BatchLimit("Captioning", CAPTIONING_ADVICE))
+    encoded = Rows(rows, model)
+    workers = workers_for(encoded, model.device)
+    loader = validation_loader(encoded, args.batch_size, bool(model.task_names()), num_workers=workers)
+    found = validate(loader, BatchLimit("Captioning", CAPTIONING_ADVICE))
     return found.captions, {name: round(value, 2) for name, value in found.metrics.items() if name != "loss"}
 
 
-def _calibrate(adapter: Any, folder: Path, chosen: Any, facts: Facts, tokenizer: str) -> str:
+def _calibrate(model: Any, folder: Path, chosen: Any, facts: Facts, tokenizer: str) -> str:
     """Returns what the confidence now is."""
     from caption_common.atomic import write_file
     from caption_metrics.scoring import choose_tokenizer
@@ -165,20 +171,19 @@ def _calibrate(adapter: Any, folder: Path, chosen: Any, facts: Facts, tokenizer:
     from dataset_scripts.selection import keep_inputs
     from modeling_captioning.model_folder import CALIBRATION_NAME
     from trainers.calibration import Trial, fit_calibration, spread_of, try_out
+    from trainers.rows import Rows
 
-    adapter.confidence_kind()  # Refuses a model that has none.
-    references, spread = chosen.rows["captions"][:], adapter.calibration()
+    model.confidence_kind()  # Refuses a model that has none.
+    references, spread = chosen.rows["captions"][:], model.calibration()
     # Among new pictures, the few that were trained on do not stand for all training inputs.
     if chosen.train and (spread is None or chosen.split != "test"):
-        spread = spread_of(
-            adapter, adapter.encode(keep_inputs(chosen.train, adapter.calibration_inputs[0], SUBSET_SEED))
-        )
+        spread = spread_of(Rows(keep_inputs(chosen.train, model.calibration_inputs[0], SUBSET_SEED), model))
     if spread is None:
         raise ValueError("This model has no calibration yet, so --calibrate also needs its training data as --data.")
     if chosen.out_of_fold:
         trial = Trial(chosen.out_of_fold.signals, chosen.out_of_fold.captions, range(len(references)))
     else:
-        trial = try_out(adapter, spread, adapter.encode(chosen.rows))
+        trial = try_out(spread, Rows(chosen.rows, model))
     tokenizer = choose_tokenizer(tokenizer, [text for texts in references for text in texts])
     training = chosen.train["captions"][:] if chosen.train else []
     calibration = fit_calibration(spread, trial, references, facts, tokenizer, training)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _FILES = {
     *("encoder.onnx", "motion.onnx", "words.onnx", "decoder.onnx"),
-    *("caption.py", "caption_media", "export.json", "README.md"),
+    *("caption.py", "caption_media", "export.json", "tokenizer.json", "README.md"),
     *("start.onnx", "step.onnx", "consensus.onnx", "tables.npz"),  # Of earlier formats, which may be replaced too.
 }
 _ADAPTER_FILES = {
@@ -25,8 +25,6 @@ _ADAPTER_FILES = {
     *("chat_template.jinja", "processor_config.json", "tokenizer.json", "tokenizer_config.json"),
 }
 _ONNX_USAGE = "This is an ONNX export: run `python caption.py FILE...`. The card below is of its source model."
-_CHECKED = 4
-_CALIBRATED = 16
 
 
 @dataclass(kw_only=True)
@@ -59,8 +57,20 @@ def export(output_dir: str | Path, data: Any = None, **keywords: Any) -> Result:
         chosen = ModelOptions(
             model=(args.model,) if args.model else (), revision=args.revision, device="cpu", dtype="float32"
         )
-        pipe = load_pipeline(chosen)
-        facts = _write_adapters(pipe, output, args) if args.peft else _write(pipe, output, data, read_options, args)
+        model = load_pipeline(chosen).model
+        options = _exportable_decoding(model, replace(args, num_beams=args.num_beams or 1) if args.peft else args)
+        facts: dict[str, Any] = {"decoding": model.set_decoding({})}
+        with new_folder(output) as folder:
+            if args.peft:
+                from captioner.exports.adapters import write_adapters
+
+                usage = write_adapters(model, options, folder)
+            else:
+                from captioner.exports.onnx_folder import write_onnx
+
+                usage = _ONNX_USAGE
+                facts |= write_onnx(model, options, folder, data, read_options, args.max_inputs if args.int8 else 0)
+            _write_card(model, usage, folder)
     facts = {
         "folder": str(output_dir),
         "megabytes": sum(file.stat().st_size for file in output.rglob("*.*")) / 1e6,
@@ -78,71 +88,10 @@ def _require_free(output: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{output} holds an export. Add --overwrite to replace it.")
 
 
-def _write(pipe: Any, output: Path, data: Any, read_options: dict[str, Any], args: ExportOptions) -> dict[str, Any]:
-    import onnx
-
-    from captioner.exports import caption, graphs, int8
-    from captioner.exports.checks import cost_of_int8, outputs_of, require_same
-    from captioner.exports.consensus import agreement_graph
-    from captioner.exports.decoder import decoder_graph
-    from captioner.exports.inputs import sample_inputs
-    from captioner.exports.settings import write_script, write_settings
-    from modeling_captioning.decoding_options import describe_decoding
-
-    options, model, processor = _exportable_decoding(pipe, args), pipe.model, pipe.processor
-    calibration, trial, references = sample_inputs(
-        data, read_options, _CALIBRATED, args.max_inputs if args.int8 else _CHECKED
-    )
-    facts: dict[str, Any] = {"decoding": describe_decoding(options)}
-    size, keeps_shape = processor.image_size, processor.resize == "longest_side"
-    samples = options["consensus_samples"] or pipe.predictor.confidence_samples
-    with new_folder(output) as folder:
-        logger.info("Writing the ONNX graphs, and checking them against the model.")
-        onnx.save(graphs.encoder_graph(model, size, keeps_shape), folder / "encoder.onnx")
-        if getattr(model.config, "sees_motion", False) and processor.num_frames > 1:
-            onnx.save(graphs.motion_graph(processor.num_frames, size), folder / "motion.onnx")
-        if getattr(model.encoder, "word_tower", None) is not None:
-            onnx.save(graphs.word_tower_graph(model, size), folder / "words.onnx")
-        parts = graphs.decoder_parts(model, size)
-        if (frequencies := model.ngram_frequencies()) is not None:
-            parts["agreement"] = agreement_graph(
-                frequencies, options["num_beams"], samples, options["max_new_tokens"]
-            ).graph
-        onnx.save(decoder_graph(model, parts, options, samples), folder / "decoder.onnx")
-        write_settings(pipe.predictor, folder)
-        write_script(folder)
-        _write_card(model, _ONNX_USAGE, folder)
-        exported = caption.Captioner(folder)
-        require_same(pipe, exported, trial[:_CHECKED])
-        if args.int8:
-            logger.info("Calibrating on %d pictures, and measuring the cost on %d.", len(calibration), len(trial))
-            before = outputs_of(exported, trial)
-            for tower in exported.graphs.keys() & {"encoder", "words"}:
-                middles = (frames[len(frames) // 2][None] for frames in map(exported.pixels, calibration))
-                int8.quantise(folder / f"{tower}.onnx", middles)
-            if model.is_pretrained:  # Our small decoders take no time to speak of.
-                for name in ("start", "step"):
-                    int8.quantise_language_model(parts[name])
-                onnx.save(decoder_graph(model, parts, options, samples), folder / "decoder.onnx")
-            facts["int8"] = cost_of_int8(before, outputs_of(caption.Captioner(folder), trial), references)
-    return facts
-
-
-def _write_adapters(pipe: Any, output: Path, args: ExportOptions) -> dict[str, Any]:
-    from captioner.exports.adapters import usage_of, write_adapters
-    from modeling_captioning.decoding_options import describe_decoding
-
-    options = _exportable_decoding(pipe, replace(args, num_beams=args.num_beams or 1))
-    with new_folder(output) as folder:
-        write_adapters(pipe.model, pipe.processor, options, folder)
-        _write_card(pipe.model, usage_of(pipe.model), folder)
-    return {"decoding": describe_decoding(options)}
-
-
 def _write_card(model: Any, usage: str, folder: Path) -> None:
     """The terms of the model and its data go with it."""
+    from model_cards.card import HEADING, inherited_terms
     from model_cards.record import record_of
-    from model_cards.terms import HEADING, inherited_terms
     from modeling_captioning.anonymous import card_without_names
 
     card = card_without_names(model.description().get("README.md", b"").decode(errors="replace"), record_of(model))
@@ -151,18 +100,17 @@ def _write_card(model: Any, usage: str, folder: Path) -> None:
     (folder / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8", newline="")
 
 
-def _exportable_decoding(pipe: Any, args: ExportOptions) -> dict[str, Any]:
-    from modeling_captioning.decoding_options import set_decoding
-
-    pipe.predictor.require_exportable()
-    options = set_decoding(pipe.model, args.decoding())
+def _exportable_decoding(model: Any, args: ExportOptions) -> dict[str, Any]:
+    model.require_exportable()
+    model.set_decoding(args.decoding() | {"num_return_sequences": 1})
+    options = model.decoding()
     if options["do_sample"] or options["repetition_penalty"] != 1:
         raise ValueError("An export cannot reproduce sampling or a repetition penalty. For sampling, give --num-beams.")
     if options["bad_words_ids"]:
         raise ValueError("An export cannot ban phrases. Take bad_words_ids out of the model's generation config.")
-    if getattr(pipe.model.config, "sees_motion", False) and pipe.processor.resize != "square":
+    if model.encoder.sees_motion and model.processor.resize != "square":
         raise ValueError("An export sees motion only in square frames, and this model keeps each clip's shape.")
-    if options["consensus_samples"] and pipe.model.ngram_frequencies() is None:
+    if options["consensus_samples"] and model.ngram_frequencies() is None:
         raise ValueError("This model has no n-gram table for consensus decoding. Add --consensus-samples 0.")
     return options
 

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from caption_common.messages import quiet_transformers
-from modeling_captioning.hub_repository import check_repository
-from trainers.adapting import adapter_for
+from modeling_captioning.hub_upload import check_repository
+from trainers.loading import as_captioner
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,11 @@ def upload_model(
     commit_message: str | None = None,
 ) -> str:
     """Returns the commit's address. A failure names the command with which to try again."""
-    model = adapter_for(folder, dtype="auto")
+    model = as_captioner(folder, dtype="auto")
     try:
-        commit = model.push(repo_id, private=private, token=token, revision=revision, commit_message=commit_message)
+        commit = model.push_to_hub(
+            repo_id, private=private, token=token, revision=revision, commit_message=commit_message
+        )
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         again = ["captioner", "push", "--model", str(folder), "--hub-model-id", repo_id]
         again += ["--public"] if private is False else []

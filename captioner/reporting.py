@@ -26,10 +26,13 @@ class ReportOptions:
 
 @takes(ReportOptions, ReadOptions)
 def report(source: str | Path, data: Any = None, **keywords: Any) -> Path:
-    """Turns the folder of a study or a run into one page, with PNG and CSV files beside it, and returns its path."""
-    from captioner.reports.findings import USUAL_METRICS, study_findings
+    """Turns the folder of a study or a run into one page, with PNG and CSV files beside it, and returns its path.
+
+    Example:
+        >>> page = captioner.report("my-captioner", data="my-photos")
+    """
+    from captioner.reports.findings import USUAL_METRICS, run_findings, study_findings
     from captioner.reports.page import require_replaceable, write_report
-    from captioner.reports.run_findings import run_findings
     from captioner.runs.folder import beside, model_around
     from modeling_captioning.model_folder import RECORD_NAME
 

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from caption_common.messages import quiet_transformers
+from caption_common.messages import counted, quiet_transformers
 from caption_common.options import flag, option, read_value, take
+from caption_common.progress import in_words
 from captioner.calls import PartlyFailedError, Result, takes
 from captioner.studies.folder import StudyFolder
 from captioner.studies.grid import ABLATIONS, OBJECTIVES, Cell, lay_out
@@ -44,14 +45,12 @@ def study(data: Any, output_dir: str | Path, **keywords: Any) -> Result:
     """Trains a grid of captions per input, objectives and seeds, and returns its `table`. Calling it again resumes.
 
     The keywords of `train` apply to every cell.
+
+    Example:
+        >>> print(captioner.study("my-photos", "my-study", objectives=["xe", "gpc"], seeds=[1, 2]))
     """
-    from captioner.reports.findings import study_findings
-    from captioner.reports.table_formats import as_text
-    from captioner.reports.tables import budget_table, main_table, mixture_table, task_table
     from captioner.runs.user_settings import UserSettings
-    from captioner.studies.estimate import in_words, measure_speeds, seconds_left
-    from captioner.studies.experiment import Experiment
-    from captioner.studies.schedule import work_through
+    from captioner.studies.experiment import Experiment, measure_speeds, seconds_left
 
     read_options, args = take(keywords, ReadOptions), StudyOptions(**take(keywords, StudyOptions))
     given, folder = UserSettings.of(keywords), StudyFolder(Path(output_dir), read_only=args.estimate)
@@ -69,28 +68,36 @@ def study(data: Any, output_dir: str | Path, **keywords: Any) -> Result:
         cells = _cells(args, experiment)
         # Measured before the folder is made: what cannot train at all should not leave a study behind.
         speeds = (folder.exists and folder.plan().get("speeds")) or measure_speeds(experiment, cells[0])
-        experiment.join(folder, {"trials": args.trials, "every_setting": args.tune_every_setting}, args.noise_batches)
+        experiment.join({"trials": args.trials, "every_setting": args.tune_every_setting}, args.noise_batches)
         folder.add_cells(cells)
         with folder.editing_plan() as plan:
             plan["speeds"] = speeds
 
-        runs, seconds = seconds_left(experiment, folder, cells, speeds)
-        text = f"{len(cells)} cells. {runs} runs are left, tuning included: about {in_words(seconds)} in one process."
+        runs, seconds = seconds_left(experiment, cells, speeds)
+        left = f"{counted(runs, 'run')} left, tuning included"
+        text = f"{counted(len(cells), 'cell')}, and {left}: {in_words(seconds)} in one process."
         if args.estimate:
             return Result({"cells": len(cells), "runs": runs, "seconds": seconds}, text)
         logger.info("%s", text)
-        work_through(folder, cells, partial(experiment.perform, folder))
+        folder.work_through(cells, experiment.perform)
+    result = _result_of(folder)
+    if failures := [f"  {cell.name}: {outcome}" for cell in cells if isinstance(outcome := folder.outcome(cell), str)]:
+        summary = f"{counted(len(failures), 'cell')} failed. Run the same command to try again."
+        raise PartlyFailedError("\n".join([summary, *failures]), result)
+    return result
+
+
+def _result_of(folder: StudyFolder) -> Result:
+    from captioner.reports.findings import study_findings
+    from captioner.reports.tables import as_text, budget_table, main_table, mixture_table, task_table
+
     findings = study_findings(folder)
     table, decoding = main_table(findings), "; ".join(findings.decodings)
     facts = {"split": findings.split, **findings.counts, "decoding": decoding}
     ablations = [table_of(findings) for table_of in (mixture_table, task_table, budget_table)]
-    tables = "\n\n".join([as_text(table), *(as_text(ablation) for ablation in ablations if ablation.rows)])
+    tables = "\n\n".join([as_text(table), *(as_text(ablation) for ablation in ablations if ablation)])
     text = "\n".join([tables, *(f"{name.replace('_', ' ')}: {fact}" for name, fact in facts.items())])
-    result = Result({"table": table.rows, **facts}, text)
-    if failures := [f"  {cell.name}: {outcome}" for cell in cells if isinstance(outcome := folder.outcome(cell), str)]:
-        summary = f"{len(failures)} cells failed. The same command tries them again."
-        raise PartlyFailedError("\n".join([summary, *failures]), result)
-    return result
+    return Result({"table": table, **facts}, text)
 
 
 def _cells(args: StudyOptions, experiment: Any) -> list[Cell]:

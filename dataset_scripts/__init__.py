@@ -6,10 +6,10 @@ from typing import Any
 # Imported on first use, so that scoring, which only reads annotations, waits for neither datasets nor torch.
 _MODULES = {
     "load_captions": "loading",
-    "load_coco_karpathy": "builders",
-    "load_tgif": "builders",
-    "CocoKarpathyBuilder": "builders",
-    "TgifBuilder": "builders",
+    "load_coco_karpathy": "loading",
+    "load_tgif": "loading",
+    "CocoKarpathyBuilder": "loading",
+    "TgifBuilder": "loading",
     "keep_captions": "selection",
     "add_objects": "objects",
     "object_synonyms": "objects",

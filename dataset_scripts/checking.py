@@ -7,11 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from caption_common.progress import progress_bar
-from dataset_scripts.cache.file_digests import file_digests, file_stamp
-from dataset_scripts.cache.memory import Memory
+from dataset_scripts.cache import Memory, file_digests, file_stamp
 from dataset_scripts.fingerprints import fingerprints_of, picture_numbers
-from dataset_scripts.model_captions import all_captions
-from dataset_scripts.stored_features.locators import is_locator
+from dataset_scripts.schema import all_captions, is_locator
 from dataset_scripts.tables.names import some
 
 logger = logging.getLogger(__name__)
@@ -87,7 +85,7 @@ def input_digests(files: list[str]) -> list[str]:
     """Of the content of media files, or of stored features."""
     if not any(map(is_locator, files)):
         return file_digests(files)
-    from dataset_scripts.stored_features.reading import feature_digests  # This imports torch.
+    from dataset_scripts.stored_features import feature_digests  # This imports torch.
 
     return feature_digests(files)
 
@@ -106,7 +104,7 @@ def describe_problems(problems: list[Problem]) -> tuple[str, str]:
 
 def problems_of(files: list[str]) -> list[Problem]:
     if any(map(is_locator, files)):
-        from dataset_scripts.stored_features.reading import feature_faults
+        from dataset_scripts.stored_features import feature_faults
 
         if media := [file for file in files if not is_locator(file)]:
             raise ValueError(f"Some inputs are stored features, and some are media: {some(media, 3)}. Give one kind.")

@@ -1,4 +1,4 @@
-"""Tells which inputs are the same picture or clip, though one was resized or encoded again.
+"""Tells which inputs are the same picture or clip, though resized or encoded again, and which a model has met.
 
 A perceptual hash finds pictures that look alike. It cannot tell product shots apart that differ only in their label,
 so two checksums then decide. Each byte of a checksum adds and subtracts a few scattered pixels of a thumbnail, modulo
@@ -9,15 +9,19 @@ fingerprints, so it matters that they are too few sums to draw the picture from.
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Self
 
 import numpy as np
+import safetensors.numpy
 import xxhash
 from PIL import Image
+from safetensors import SafetensorError
 
 from caption_common.progress import progress_bar
-from dataset_scripts.cache.file_digests import file_digests
-from dataset_scripts.cache.memory import Memory
-from dataset_scripts.stored_features.locators import is_locator, parse_locator
+from dataset_scripts.cache import Memory, file_digests
+from dataset_scripts.schema import is_locator, parse_locator
 
 # Stored in model folders: a change to it, or to how it is computed, needs a new version of their formats.
 FINGERPRINT = np.dtype(
@@ -40,6 +44,8 @@ _NOISE_RANGE = 6
 # By whether a picture is tiny, so that its thumbnail shows how it was encoded, and then whether it was resized.
 _SLACK = np.array([[7, 14], [48, 128]])
 _TINY_SIDE = 96
+
+SEEN_VERSION = 1
 
 
 def fingerprints_of(files: Sequence[str]) -> np.ndarray:
@@ -65,9 +71,13 @@ def fingerprints_of(files: Sequence[str]) -> np.ndarray:
     return np.frombuffer(b"".join(bytes.fromhex(known[digest] or "") for digest in digests), FINGERPRINT)
 
 
+def prints_of(*splits: Any) -> np.ndarray:
+    return fingerprints_of([file for rows in splits if rows for file in rows["file"][:]])
+
+
 def _entry_digests(files: Sequence[str]) -> list[bytes]:
     """Equal features need not come from one picture, so the id counts too."""
-    from dataset_scripts.stored_features.reading import feature_digests  # This imports torch.
+    from dataset_scripts.stored_features import feature_digests  # This imports torch.
 
     pairs = zip(files, feature_digests(list(files)), strict=True)
     return [xxhash.xxh3_128_digest(ascii((parse_locator(file).id, digest)).encode()) for file, digest in pairs]
@@ -171,3 +181,69 @@ def joined(count: int, pairs: Iterator[tuple[int, int]]) -> list[int]:
     ends = np.array(list(pairs), int).reshape(-1, 2).T
     _, labels = csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)), directed=False)
     return np.unique(labels, return_index=True)[1][labels].tolist()
+
+
+class Use(IntEnum):
+    """What an input was used for. Of several uses, the highest is kept."""
+
+    VALIDATION = 0  # It only helped to choose the weights.
+    INHERITED = 1  # Learnt by a start whose data the user does not have, or has given up.
+    MODEL_LABELLED = 2
+    CAPTIONED = 3
+
+
+LEARNT = (Use.INHERITED, Use.MODEL_LABELLED, Use.CAPTIONED)
+
+
+@dataclass(frozen=True)
+class SeenInputs:
+    """The list travels with the model, through all training."""
+
+    prints: np.ndarray = field(default_factory=lambda: np.zeros(0, FINGERPRINT))
+    uses: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
+    is_complete: bool = True  # Release 0.1 kept no list, so its models have learnt from more than this.
+
+    def used_for(self, *uses: Use) -> np.ndarray:
+        return self.prints[np.isin(self.uses, uses)]
+
+    def has_learnt(self, rows: Any) -> np.ndarray:
+        """For each row, whether the model has learnt from it or from a copy."""
+        learnt = self.used_for(*LEARNT)
+        return has_copy_in(prints_of(rows), learnt) if len(learnt) else np.zeros(len(rows), bool)
+
+    def with_more(self, prints: np.ndarray, uses: np.ndarray | Use) -> Self:
+        every_print = np.concatenate([self.prints, prints])
+        every_use = np.concatenate([self.uses, np.broadcast_to(uses, len(prints))]).astype(np.uint8)
+        highest_first = np.argsort(-every_use.astype(int), kind="stable")
+        # In the order of the digests, which says nothing of the data's.
+        kept = highest_first[np.unique(every_print["digest"][highest_first], return_index=True)[1]]
+        return replace(self, prints=every_print[kept], uses=every_use[kept])
+
+    def after_training(self, train: Any, has_stepped: bool = True) -> Self:
+        """People's captions shape the vocabulary and the style even where the starting weights are kept."""
+        uses = np.where(list(map(bool, train["captions"][:])), Use.CAPTIONED, Use.MODEL_LABELLED)
+        is_learnt = (uses == Use.CAPTIONED) | has_stepped
+        return self.with_more(prints_of(train)[is_learnt], uses[is_learnt])
+
+    def as_inherited(self) -> Self:
+        return replace(self, uses=np.minimum(self.uses, Use.INHERITED).astype(np.uint8))
+
+    def to_bytes(self) -> bytes:
+        parts = {
+            "version": np.array([SEEN_VERSION]),
+            "fingerprints": np.frombuffer(self.prints.tobytes(), np.uint8),
+            "uses": self.uses,
+            "is_complete": np.array([self.is_complete]),
+        }
+        return safetensors.numpy.save(parts)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            stored = safetensors.numpy.load(content)
+            if stored["version"][0] <= SEEN_VERSION:
+                prints = stored["fingerprints"].view(FINGERPRINT).reshape(stored["uses"].shape)
+                return cls(prints, stored["uses"], bool(stored["is_complete"][0]))
+        except (SafetensorError, LookupError, ValueError) as error:
+            raise ValueError(f"The model's list of seen inputs is damaged ({error}). Copy the folder again.") from error
+        raise ValueError("The model's list of seen inputs is from a newer version of captioner. Upgrade it.")

@@ -1,10 +1,15 @@
-"""Seeded choices among captions and inputs: the paper's re-K setting, and a held-out validation set."""
+"""Seeded choices among captions and inputs: re-K, hold-outs and folds. Copies of a picture stay on one side."""
 
 import hashlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import TypeVar
 
-from datasets import Dataset, DatasetDict
+import numpy as np
+from datasets import Dataset, DatasetDict, Value
+
+from dataset_scripts.fingerprints import has_copy_in, joined, picture_numbers, prints_of
+from dataset_scripts.schema import with_column
 
 Data = TypeVar("Data", Dataset, DatasetDict)
 
@@ -16,6 +21,9 @@ def keep_captions(data: Data, per_input: int, seed: int = 42) -> Data:
 
     The choice depends on the seed, the input's id and its number of captions, never on their text, and a smaller
     choice is part of a larger one. Call this before anything is derived from the captions.
+
+    Example:
+        >>> data = keep_captions(load_captions("flickr8k"), 1, seed=7)
     """
     if not isinstance(per_input, int) or per_input < 1:
         raise ValueError(f"Cannot keep {per_input!r} captions per input: give a whole number of 1 or more.")
@@ -84,14 +92,39 @@ def keep_inputs(dataset: Dataset, count: int | None, seed: int) -> Dataset:
     return dataset.select(sorted(sorted(range(len(lots)), key=lots.__getitem__)[:count]))
 
 
-def with_column(dataset: Dataset, name: str, values: list, feature: object = None) -> Dataset:
-    """The data set with one column added or replaced."""
-    feature = feature or dataset.features.get(name)
-    others = dataset.remove_columns(name) if name in dataset.column_names else dataset
-    # A plain copy of the rows: `add_column` would write a selection of rows to the cache first.
-    return Dataset(others.with_format("arrow")[:], others.info, others.split).add_column(name, values, feature=feature)
-
-
 def _lot(seed: int, name: str) -> bytes:
     """A random draw that is the same on every machine and in every version of Python and NumPy."""
     return hashlib.blake2b(f"{seed}/{name}".encode(errors="backslashreplace"), digest_size=8).digest()
+
+
+def rows_where(rows: Dataset, is_kept: np.ndarray) -> Dataset:
+    return rows if is_kept.all() else rows.select(np.flatnonzero(is_kept).tolist())
+
+
+def without_copies_of(rows: Dataset, others: np.ndarray) -> Dataset:
+    """`others` are fingerprints."""
+    return rows_where(rows, ~has_copy_in(prints_of(rows), others)) if len(others) else rows
+
+
+def with_copies_grouped(rows: Dataset) -> Dataset:
+    """Copies share a `group`. One that adds no caption by a person goes, so that no picture counts twice."""
+    pictures = picture_numbers(prints_of(rows))
+    if len(set(pictures)) == len(rows):
+        return rows
+    ids = rows["id"][:]
+    groups = rows["group"][:] if "group" in rows.column_names else ids
+    first_of_group: dict[str, int] = {}
+    same_group = [first_of_group.setdefault(group or ids[row], row) for row, group in enumerate(groups)]
+    linked = joined(len(rows), chain(enumerate(pictures), enumerate(same_group)))
+
+    by_people = rows["captions"][:]
+    captions: dict[int, set[str]] = {}
+    names: dict[int, str] = {}
+    is_kept = np.zeros(len(rows), bool)
+    # A person's caption comes first. Then the shortest name, since a copy's tends to be the longer one.
+    for row in sorted(range(len(rows)), key=lambda row: (not by_people[row], len(ids[row]))):
+        known = captions.get(pictures[row])
+        is_kept[row] = known is None or not known.issuperset(by_people[row])
+        captions.setdefault(pictures[row], set()).update(by_people[row])
+        names.setdefault(linked[row], groups[row] or ids[row])
+    return rows_where(with_column(rows, "group", [names[first] for first in linked], Value("string")), is_kept)

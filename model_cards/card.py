@@ -2,16 +2,16 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from model_cards.stock_usage import stock_usage
-from model_cards.terms import inherited_terms
-from modeling_captioning.architectures import ARCHITECTURES, architecture_of
+from model_cards.usage import stock_usage
 from modeling_captioning.hub_upload import MODEL_PLACEHOLDER
+from modeling_captioning.loading import ARCHITECTURES, architecture_of
+from modeling_captioning.model_folder import our_base
 from modeling_captioning.modeling_base import Captioner
-from modeling_captioning.portable_code import our_base
 
 _TEXT_SCORES = {"cider_d": "CIDEr-D", "bleu_4": "BLEU-4", "rouge_l": "ROUGE-L"}
 _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accuracy"}
@@ -48,6 +48,9 @@ these files.
 - `logs/`, which is never pushed: TensorBoard's curves, with this folder's path and the machine's name."""
 
 Record = dict[str, Any]
+
+HEADING = "## Terms of the bundled model"
+_BUNDLED_CARD = Path(__file__).parent / "bundled" / "README.md"
 
 
 def render_card(record: Record) -> str:
@@ -289,3 +292,14 @@ def as_text(value: object) -> str:
     markup = r"[\\`*\[\]<>|&#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]"
     line = re.sub(markup, lambda match: f"&#{ord(match[0])};", line)
     return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # Or it would start a list.
+
+
+def inherited_terms(record: dict[str, Any]) -> str:
+    """A section for the card of a model with this training record; empty if it did not start from the bundled one.
+
+    The bundled model's terms stand once, in its own card.
+    """
+    if "start" not in record:
+        return ""
+    section = _BUNDLED_CARD.read_text(encoding="utf-8").partition(HEADING)[2].partition("\n## ")[0]
+    return HEADING + section.rstrip()

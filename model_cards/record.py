@@ -7,12 +7,12 @@ from typing import Any
 
 from model_cards.card import render_card
 from modeling_captioning.anonymous import without_names
-from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME, ExtraFiles
+from modeling_captioning.model_folder import CARD_NAME, RECORD_NAME, FolderModel
 
 RECORD_VERSION = 2  # Version 1 also held the ids of inputs, and the names of the user's files.
 
 
-def record_of(model: ExtraFiles) -> dict[str, Any]:
+def record_of(model: FolderModel) -> dict[str, Any]:
     """The record of a model's training so far."""
     if (content := model.description().get(RECORD_NAME)) is None:
         return {"format_version": RECORD_VERSION, "stages": []}
@@ -30,7 +30,7 @@ def parse_record(content: bytes, name: str) -> dict[str, Any]:
     return record
 
 
-def attach_record(model: ExtraFiles, record: dict[str, Any]) -> None:
+def attach_record(model: FolderModel, record: dict[str, Any]) -> None:
     """Gives a model the record and the card that it will be saved with. A record with no stages has no card."""
     record = without_names(record) | {"format_version": RECORD_VERSION}
     content = json.dumps(record, indent=1, default=str)

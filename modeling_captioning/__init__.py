@@ -1,8 +1,7 @@
 """Image and video captioners for transformers. Importing this package registers them with the Auto classes."""
 
-from .architectures import register_architecture
 from .configuration_captioning import CaptionerConfig
-from .loading import pipeline
+from .loading import register_architecture
 from .modeling_base import Captioner
 from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 from .modeling_mlaic import MlaicConfig, MlaicForConditionalGeneration
@@ -22,7 +21,6 @@ __all__ = [
     "TransformerCaptionerForConditionalGeneration",
     "VlmCaptionerConfig",
     "VlmCaptionerForConditionalGeneration",
-    "pipeline",
     "register_architecture",
 ]
 

@@ -1,22 +1,14 @@
-"""Builds and loads vision backbones, and finds out how each wants its pixels."""
+"""Loads pretrained vision backbones, and finds out what each gives and how it wants its pixels."""
 
-import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging as transformers_logging
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from .configuration_i3d import I3DConfig
-from .devices import wants_hub_kernels
-from .hub_download import optional_file
-from .modeling_i3d import I3DModel
-
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+from .model_folder import optional_file, pinned, quiet_loading, wants_hub_kernels
+from .vision import IMAGENET_MEAN, IMAGENET_STD, VisionEncoder, WordTower, backbone_class, clip_length
 
 BUNDLED_BACKBONE = "google/siglip2-base-patch16-224"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -44,18 +36,11 @@ def backbone_source(name: str | Path, *needed: str) -> str | Path:
     return folder
 
 
-def build_backbone(config: PreTrainedConfig, with_pooler: bool) -> PreTrainedModel:
-    """A backbone whose weights are still to be loaded."""
-    model_class = _backbone_class(config)
-    optional_pooler = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
-    return model_class(config, **({"add_pooling_layer": with_pooler} if optional_pooler else {}))
-
-
 def load_backbone(name: str | Path) -> tuple[PreTrainedModel, bool]:
     """Returns the pretrained backbone, and whether its checkpoint lacked the pooler, as classifiers' do."""
     config, source = read_backbone_config(name), backbone_source(name, "model.safetensors")
     with quiet_loading():
-        backbone, report = _backbone_class(config).from_pretrained(
+        backbone, report = backbone_class(config).from_pretrained(
             source, config=config, dtype=torch.float32, use_kernels=wants_hub_kernels(), output_loading_info=True
         )
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
@@ -79,23 +64,9 @@ def read_backbone_config(name: str | Path) -> PreTrainedConfig:
             "transformers vision model, such as microsoft/resnet-50."
         ) from error
     config = getattr(config, "vision_config", None) or config
-    if not _backbone_class(config).main_input_name.startswith("pixel_values"):
+    if not backbone_class(config).main_input_name.startswith("pixel_values"):
         raise ValueError(f"{name} is not a vision model. Choose a backbone such as microsoft/resnet-50.")
     return config
-
-
-def _backbone_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    if config.model_type == I3DConfig.model_type:
-        return I3DModel
-    if type(config) not in MODEL_MAPPING:
-        raise ValueError(f"transformers cannot build a {config.model_type} model alone. Choose another backbone.")
-    found = MODEL_MAPPING[type(config)]
-    return found[0] if isinstance(found, tuple | list) else found
-
-
-def clip_length(config: PreTrainedConfig) -> int | None:
-    """The frames that a video backbone takes at once; None for an image backbone."""
-    return getattr(config, "num_frames", None) or getattr(config, "frames_per_clip", None)
 
 
 def preprocessing_of(name: str | Path) -> dict[str, Any]:
@@ -139,12 +110,45 @@ def portable_name(source: str | Path) -> str:
     return Path(source).resolve().name if Path(source).exists() else str(source)
 
 
-@contextmanager
-def quiet_loading() -> Iterator[None]:
-    """Hides the table of unused weights, such as a backbone's classifier; callers check the missing ones."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
+@torch.no_grad()
+def probe_backbone(
+    backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool, pool_stages: bool
+) -> dict[str, Any]:
+    """Runs a backbone once, and returns the settings of `CaptionerConfig` that describe its output."""
+    has_stages = backbone.config.model_type != "i3d"
+    encoder = VisionEncoder(backbone, "mean", pool_stages=pool_stages and has_stages and not grid)
+    clips = torch.zeros(1, frames if clip_length(backbone.config) else 1, 3, image_size, image_size)
     try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
+        output = encoder.run_backbone(clips)
+        if grid:
+            channels, rows = encoder.feature_map(output, clips).shape[1:3]
+            return {"feature_size": channels, "grid_size": min(rows, 14), "pooling": "mean"}
+        if lacks_pooler:
+            encoder.pooling = "first"
+        elif getattr(output, "pooler_output", None) is not None:
+            encoder.pooling = "pooler"
+        sizes = [part.shape[1] for part in encoder.pooled_parts(output)]
+        return {"feature_size": sum(sizes), "pooling": encoder.pooling, "stage_sizes": sizes if sizes[1:] else None}
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The {backbone.config.model_type} backbone cannot read {clips.shape[1]} frame(s) of {image_size} pixels a "
+            f"side: {error}. Choose another image size, number of frames or backbone."
+        ) from error
+
+
+def load_word_tower(name: str | Path) -> WordTower:
+    """Its weights are rounded to 16 bits, in which a model stores them."""
+    return WordTower(load_backbone(name)[0].requires_grad_(False).bfloat16().float())
+
+
+def on_backbone(model_class: Any, name: str | Path, processor: Any, settings: dict[str, Any]) -> Any:
+    """An untrained captioner. It is built as `from_pretrained` will build it, so that both have the same weights."""
+    vision, lacks_pooler = load_backbone(name)
+    grid, pool_stages = hasattr(model_class.config_class, "grid_size"), settings.pop("pool_stages", False)
+    found = probe_backbone(vision, lacks_pooler, processor.image_size, processor.num_frames, grid, pool_stages)
+    found |= {"vision_config": vision.config, "backbone_name": portable_name(name)}
+    found["backbone_revision"] = pinned(name)["revision"]
+    model = model_class._untrained(processor, found | settings)
+    kept = model.encoder.backbone.state_dict()
+    model.encoder.backbone.load_state_dict({key: weight for key, weight in vision.state_dict().items() if key in kept})
+    return model

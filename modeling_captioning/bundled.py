@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig, initialization
 
 from .backbones import load_backbone
-from .hub_download import pinned
+from .model_folder import pinned
 from .modeling_lstm import LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def load_bundled(folder: Path | None = None) -> LstmCaptionerForConditionalGener
             "the Hugging Face cache and try again, or upgrade captioner."
         )
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    model.read_extra_files(folder)
+    model.read_files(folder)
     return model.eval()
 
 

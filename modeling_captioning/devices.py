@@ -1,6 +1,7 @@
-"""What differs between a CPU and an accelerator."""
+"""Chooses a device, and says how much memory and speed it has."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,13 +9,22 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import psutil
 import torch
+from accelerate.utils import parse_flag_from_env
 
-_MOST_READERS = 8
+from .pipeline_captioning import ShortOfMemoryError, is_shortage, readers_for
+
+FEATURES_ADVICE = "Free the device, or choose a smaller --backbone, --image-size or --num-frames."
+
+_SIDE = 768
+_SECONDS_MEASURED = 0.2
 
 
 def best_device() -> torch.device:
-    """Under a launcher, each process gets an accelerator of its own."""
+    """Under a launcher, each process gets an accelerator of its own, unless it is `accelerate launch --cpu`."""
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0))) if accelerator else torch.device("cpu")
 
@@ -23,13 +33,6 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cpu":
         return f"the CPU, with {torch.get_num_threads()} thread(s)"
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-
-
-def readers_for(device: torch.device) -> int:
-    """How many pictures to decode at once. An accelerator leaves all cores free, whatever torch was given."""
-    if device.type == "cpu":
-        return min(_MOST_READERS, torch.get_num_threads())
-    return max(1, min(_MOST_READERS, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def read_ahead(read: Callable[[Any], Any], sources: Iterable[Any], device: Any, ahead: int) -> Iterator[Future]:
@@ -43,16 +46,25 @@ def read_ahead(read: Callable[[Any], Any], sources: Iterable[Any], device: Any, 
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """cuDNN rounds float32 convolutions in a way that depends on the batch's size, by enough to change a caption."""
-    cudnn: Any = torch.backends.cudnn
-    usual, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+def advising(work: str, advice: str) -> Iterator[None]:
+    """For work that a smaller batch would not help, such as holding the weights."""
     try:
         yield
-    finally:
-        cudnn.conv.fp32_precision = usual
+    except RuntimeError as error:
+        if is_shortage(error):
+            raise ShortOfMemoryError(f"{work} ran out of memory. {advice}") from error
+        raise
 
 
-def wants_hub_kernels() -> bool:
-    """By default transformers would download code for CUDA, and again at each switch between `train` and `eval`."""
-    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
+def memory_of(device: torch.device) -> int:
+    """In bytes."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def measured_speed(device: torch.device) -> float:
+    """Operations in a second, on products of matrices."""
+    matrix, best, began = torch.ones(_SIDE, _SIDE, device=device), float("inf"), time.perf_counter()
+    while (start := time.perf_counter()) - began < _SECONDS_MEASURED or best == float("inf"):
+        float((matrix @ matrix)[0, 0])  # Reading a number waits for an accelerator.
+        best = min(best, time.perf_counter() - start)
+    return 2 * _SIDE**3 / best

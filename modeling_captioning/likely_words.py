@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .stored_tensors import stored_tensors
+from .model_folder import stored_tensors
 
 LIKELY_WORDS_VERSION = 1
+LIST_OPENING = "Likely words:"
 PROMPT_TOKENS = 14  # About six words, each with its comma.
+LISTED_WORDS = 6
 _SHOWN = 8
 _TENSORS = ("centre", "weight", "bias", "frequency", "spellings", "first_tokens", "word_of_first_token", "gate_weight")
 
@@ -78,6 +80,11 @@ class LikelyWords(nn.Module):
         earliness = torch.arange(tokens.shape[1], 0, -1, device=tokens.device) * (tokens >= 0)
         return tokens.gather(1, earliness.topk(PROMPT_TOKENS).indices)
 
+    def as_text(self, evidence: Tensor) -> str:
+        """The list of one input's words, for a prompt that is text."""
+        best = evidence.topk(min(LISTED_WORDS, len(self.words))).indices.tolist()
+        return f"{LIST_OPENING} {', '.join(self.words[word] for word in best)}"
+
     def gate(self, pooled: Tensor) -> Tensor:
         """(inputs, first tokens): what is added to their logits, as in MLAIC's Eq. 10.
 
@@ -90,6 +97,11 @@ class LikelyWords(nn.Module):
         """(inputs, vocabulary): each word's evidence, at the tokens that begin it."""
         evidence = self.evidence(pooled)[:, self.word_of_first_token]
         return evidence.new_zeros(len(evidence), vocab_size).index_add(1, self.first_tokens, evidence)
+
+    def bonuses(self, pooled: Tensor, captions: Tensor) -> Tensor:
+        """(inputs, captions): the evidence for the words of `captions`, (inputs, captions, steps). Each counts once."""
+        has_token = (captions[..., None] == self.first_tokens).any(2)  # (inputs, captions, first tokens)
+        return (has_token * self.evidence(pooled)[:, None, self.word_of_first_token]).sum(-1)
 
     def gate_after(self, gate: Tensor, last_tokens: Tensor) -> Tensor:
         """A caption that has a word no longer calls for it."""

@@ -1,25 +1,22 @@
-"""Loads a model or a pipeline by name."""
+"""The registry of architectures, and the loading of a model by its name."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from .architectures import ARCHITECTURES, architecture_of
-from .bundled import load_bundled
-from .configuration_i3d import I3DConfig
-from .ensemble import Ensemble, EnsemblePredictor
-from .hub_download import optional_file, pinned
+from .configuration_captioning import I3DConfig
+from .model_folder import TASK, optional_file, pinned
 from .modeling_base import Captioner
 from .modeling_i3d import I3DModel
-from .pipeline_captioning import TASK, CaptioningPipeline
+from .pipeline_captioning import CaptioningPipeline
 from .processing_captioning import CaptioningProcessor
+
+ARCHITECTURES: dict[str, type[Captioner]] = {}
 
 AutoConfig.register(I3DConfig.model_type, I3DConfig, exist_ok=True)
 AutoModel.register(I3DConfig, I3DModel, exist_ok=True)
@@ -27,7 +24,30 @@ PIPELINE_REGISTRY.register_pipeline(
     TASK, pipeline_class=CaptioningPipeline, pt_model=AutoModelForImageTextToText, type="multimodal"
 )
 
-Source = str | Path | Captioner | None
+
+def register_architecture(name: str, model_class: type[Captioner]) -> None:
+    """Makes `model=name` train this `Captioner`, and its folders load in this process."""
+    if not (isinstance(model_class, type) and issubclass(model_class, Captioner)):
+        raise ValueError(f"{model_class!r} is not a subclass of captioner.Captioner.")
+    config_class = model_class.config_class
+    # A notebook may run its cell again, so only our own names are taken for good.
+    if name == "stock" or (name in ARCHITECTURES and ARCHITECTURES[name].__module__.startswith(f"{__package__}.")):
+        raise ValueError(f"The name {name!r} is taken. Choose another.")
+    if not config_class.model_type or architecture_of(config_class.model_type) not in (None, name):
+        raise ValueError(
+            f"{model_class.__name__} needs a config_class with a model_type of its own, by which its folders are told "
+            f"from others. Subclass {config_class.__name__}, and set model_type in it."
+        )
+    ARCHITECTURES[name] = model_class
+    AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
+    AutoModel.register(config_class, model_class, exist_ok=True)
+    AutoModelForImageTextToText.register(config_class, model_class, exist_ok=True)
+    AutoProcessor.register(config_class, CaptioningProcessor, exist_ok=True)
+
+
+def architecture_of(model_type: str | None) -> str | None:
+    """The registered name for the `model_type` of a config."""
+    return next((name for name, model in ARCHITECTURES.items() if model.config_class.model_type == model_type), None)
 
 
 def is_stock(source: str | Path, **hub_options: Any) -> bool:
@@ -41,13 +61,6 @@ def is_stock(source: str | Path, **hub_options: Any) -> bool:
     except (OSError, ValueError):  # `read_config` says what is wrong with it.
         return False
     return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not architecture_of(model_type)
-
-
-def is_ours(source: Any, **hub_options: Any) -> bool:
-    """Whether a model, folder or Hub id is one for `pipeline` to load, or to say what is wrong with."""
-    if isinstance(source, str | Path):
-        return not is_stock(source, **hub_options)
-    return source is None or hasattr(source, "fitting_processor")  # Remote code has classes of its own.
 
 
 def _holds_adapters(source: str | Path, **hub_options: Any) -> bool:
@@ -89,39 +102,3 @@ def load_model(source: str | Path, dtype: Any = "auto", **hub_options: Any) -> C
         return ARCHITECTURES[architecture].from_pretrained(source, dtype=dtype, **hub_options)
     except StrictDataclassError as error:
         raise ValueError(f"The config.json of {source} is not valid: {error}") from error
-
-
-def pipeline(
-    model: Source | Sequence[Source] = None,
-    *,
-    processor: CaptioningProcessor | None = None,
-    dtype: Any = None,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    **options: Any,
-) -> CaptioningPipeline:
-    """A pipeline for a model, a model folder or a Hub id; by default, for the model that comes with the package.
-
-    A list of models is an ensemble. `options` are `device`, `batch_size` and defaults for each call, such as
-    `num_beams`.
-    """
-    sources: Any = model if isinstance(model, list | tuple) else [model]
-    models = [_loaded(source, dtype, revision, token) for source in sources]
-    if len(models) == 1:
-        return CaptioningPipeline(models[0], processor, task=TASK, **options)
-    if processor is not None:
-        raise ValueError("Each model of an ensemble uses its own processor. Leave out `processor`.")
-    return CaptioningPipeline(models[0], predictor=EnsemblePredictor(Ensemble(models)), task=TASK, **options)
-
-
-def _loaded(model: Source, dtype: Any, revision: str | None, token: str | bool | None) -> Captioner:
-    if model is None:
-        dtype = torch.float32 if dtype in (None, "auto") else dtype
-        return load_bundled().to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    if isinstance(model, str | Path):
-        loaded = load_model(model, dtype or "auto", revision=revision, token=token)
-        loaded.encoder.is_exact = dtype in ("float32", torch.float32)
-        return loaded
-    if dtype is not None:
-        raise ValueError("dtype applies when a model is loaded. For a model in memory, call model.to(dtype).")
-    return model

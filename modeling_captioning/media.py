@@ -1,20 +1,41 @@
-"""The one way in for pictures and clips, so that training and captioning see the same pixels."""
+"""The one way in for pictures, clips and stored features, so that training and captioning see the same numbers."""
 
+import http.client
+import io
+import math
 import os
+import stat
+import string
+import tempfile
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from .media_clips import Animation, Clip, FrameSequence, evenly_spaced, is_animated, natural_order
-from .media_formats import gif_delays, is_gif, read_head, video_demuxer
-from .media_images import as_shown, open_picture, picture_from_array
-from .media_limits import Refusal, reason_of
-from .media_streams import is_url, open_stream
-from .media_videos import Video
+from .media_clips import Animation, Clip, FrameSequence, Video, evenly_spaced, gif_delays, is_animated, natural_order
+from .media_pictures import (
+    DOWNLOAD_SECONDS,
+    MAX_STREAM_BYTES,
+    SILENCE_SECONDS,
+    Refusal,
+    as_shown,
+    is_gif,
+    open_picture,
+    picture_from_array,
+    read_head,
+    reason_of,
+    truncated,
+    video_demuxer,
+)
 
 # Suffixes only choose files from a folder.
 PICTURE_SUFFIXES = frozenset(
@@ -23,6 +44,14 @@ PICTURE_SUFFIXES = frozenset(
 )
 MEDIA_SUFFIXES = PICTURE_SUFFIXES | (
     {".mp4", ".m4v", ".mov", ".3gp", ".avi", ".webm", ".mkv", ".mpg", ".mpeg", ".mts", ".m2ts", ".flv", ".wmv", ".ogv"}
+)
+
+
+MAX_NUMBERS = 2**24  # in one input
+FEATURE_NAMES = ("features", "feat", "feats", "feature", "x")
+_NO_BACKBONE = (
+    "this model was trained on stored features, and has no backbone to read a picture or clip; give features made as "
+    "its training features were, as an array or a .npy file"
 )
 
 
@@ -89,7 +118,7 @@ def _open(source: Any) -> Iterator[Image.Image | Clip]:
     if isinstance(source, Image.Image):
         with _keeping_place(source):
             yield Animation(source) if is_animated(source) else source
-    elif isinstance(source, np.ndarray) or hasattr(source, "is_floating_point"):
+    elif isinstance(source, np.ndarray) or _is_tensor(source):
         yield FrameSequence(source, _read_picture) if source.ndim == 4 else picture_from_array(source)
     elif isinstance(source, list | tuple):
         yield FrameSequence(source, _read_picture)
@@ -166,3 +195,195 @@ def _name(source: Any) -> str:
         names = [source, getattr(source, "filename", None), getattr(source, "name", None)]
     paths = (os.fspath(name) for name in names if isinstance(name, str | os.PathLike) and name)
     return next(paths, f"<{type(source).__name__}>")
+
+
+def _is_tensor(source: Any) -> bool:
+    """An export reads media with this file, and has no torch."""
+    return hasattr(source, "is_floating_point")
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+
+
+@contextmanager
+def open_stream(source: Any) -> Iterator[IO[bytes]]:
+    if is_url(source):
+        with _download(source) as stream:
+            yield stream
+    elif isinstance(source, str | os.PathLike):
+        # Opening a pipe would wait for ever for its writer.
+        if not stat.S_ISREG(Path(source).stat().st_mode):
+            raise Refusal("it is not a regular file; save it to one first")
+        with Path(source).open("rb") as stream:
+            yield stream
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield io.BytesIO(source)
+    elif not hasattr(source, "read"):
+        raise Refusal("it is not media; give a path, a URL, bytes, a binary file, a PIL image, an array or frames")
+    elif getattr(source, "closed", False):
+        raise Refusal("the file is closed; keep it open, or give its path")
+    elif not isinstance(source.read(0), bytes):
+        raise Refusal("it was opened as text; open it with mode 'rb'")
+    elif hasattr(source, "seekable") and source.seekable():
+        position = source.tell()
+        try:
+            yield source
+        finally:
+            source.seek(position)
+    else:
+        with _spooled(source) as stream:
+            yield stream
+
+
+@contextmanager
+def _download(url: str) -> Iterator[IO[bytes]]:
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    try:
+        with _request(url) as response:
+            promised = response.length
+            _check_length(promised or 0)
+            with _spooled(response, deadline) as stream:
+                if promised is not None and stream.tell() < promised:
+                    raise truncated("download")
+                yield stream
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise Refusal(f"the server answered {error.code} {error.reason}; check the address") from error
+    except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+        cause = getattr(error, "reason", error)
+        if isinstance(cause, TimeoutError):
+            cause = f"the server was silent for the limit of {SILENCE_SECONDS:g} seconds"
+        raise Refusal(f"the download failed ({cause}); check the address and try again") from error
+
+
+def _request(url: str) -> http.client.HTTPResponse:
+    # Unlike the default opener, this one has no handler for a redirect to another protocol.
+    opener = urllib.request.OpenerDirector()
+    for handler in (
+        urllib.request.ProxyHandler,
+        urllib.request.HTTPHandler,
+        urllib.request.HTTPSHandler,
+        urllib.request.HTTPRedirectHandler,
+        urllib.request.HTTPErrorProcessor,
+        urllib.request.HTTPDefaultErrorHandler,
+        urllib.request.UnknownHandler,
+    ):
+        opener.add_handler(handler())
+    try:
+        parts = urllib.parse.urlsplit(url)
+        path, query = (urllib.parse.quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
+        request = urllib.request.Request(parts._replace(path=path, query=query).geturl())
+        request.add_header("User-Agent", "captioner")
+        return opener.open(request, timeout=SILENCE_SECONDS)
+    except ValueError as error:
+        raise urllib.error.URLError(error) from error
+
+
+@contextmanager
+def _spooled(source: Any, deadline: float = float("inf")) -> Iterator[IO[bytes]]:
+    # `read1` returns what has arrived, so a trickle of bytes cannot outlast the deadline.
+    read = getattr(source, "read1", source.read)
+    with tempfile.SpooledTemporaryFile(max_size=2**24) as stream:
+        while chunk := read(2**16):
+            _check_length(stream.tell() + len(chunk))
+            if time.monotonic() > deadline:
+                raise Refusal(f"the download took over the limit of {DOWNLOAD_SECONDS:g} seconds; save it to a file")
+            stream.write(chunk)
+        yield stream
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_STREAM_BYTES:
+        raise Refusal(f"it is over the limit of {MAX_STREAM_BYTES:,} bytes for a stream; save it to a file first")
+
+
+def read_vectors(source: Any, width: int) -> np.ndarray:
+    """An array, a tensor, a list of numbers, or a .npy or .npz file, as (regions, width)."""
+    is_path = isinstance(source, str | os.PathLike)
+    with naming(os.fspath(source) if is_path else f"<{type(source).__name__}>"):
+        if is_path and Path(source).suffix.lower() in (".npy", ".npz"):
+            source = read_array_file(Path(source))
+        elif not (_is_tensor(source) or isinstance(source, np.ndarray | list | tuple)):
+            raise Refusal(_NO_BACKBONE)
+        else:
+            source = source.detach().cpu().float().numpy() if _is_tensor(source) else np.asarray(source)
+            if source.ndim > 2 and source.shape[-1] == width:
+                raise Refusal("one input is (channels,) or (regions, channels); give several inputs as a list")
+            if source.ndim > 2:
+                raise Refusal(_NO_BACKBONE)
+        vectors = as_vectors(source)
+        if vectors.shape[1] != width:
+            raise Refusal(f"its features are {vectors.shape[1]} wide, but this model reads {width}; check their source")
+        return vectors
+
+
+def as_vectors(stored: Any) -> np.ndarray:
+    """One input's array, perhaps still on disk, as float32 (regions, channels). Final rows of zeros are padding."""
+    _check_header(stored.shape, stored.dtype)
+    with np.errstate(over="ignore"):
+        array = np.asarray(stored).astype(np.float32)
+    while array.ndim > 2 and len(array) == 1:
+        array = array[0]
+    if array.ndim == 3 and array.shape[0] != array.shape[1] == array.shape[2]:
+        array = array.transpose(1, 2, 0)  # A square grid with the channels first.
+    if array.ndim > 3 or (array.ndim == 3 and not array.shape[0] == array.shape[1] != array.shape[2]):
+        raise Refusal(f"the shape {array.shape} does not show which axis is channels; save it as (regions, channels)")
+    if not np.isfinite(array).all():
+        raise Refusal("its features hold NaN or infinity; compute them again, and pad with zeros")
+    vectors = array.reshape(-1, array.shape[-1])
+    filled = np.flatnonzero(vectors.any(1))
+    return vectors[: filled[-1] + 1 if len(filled) else 1]
+
+
+def _check_header(shape: tuple[int, ...] | None, dtype: np.dtype) -> None:
+    if dtype.kind not in "fiub":
+        raise Refusal(f"its features are of type {dtype}, not numbers; save them as float32")
+    if not shape or 0 in shape:
+        raise Refusal(f"its features have the shape {shape}, which holds no vector; compute them again")
+    if math.prod(shape) > MAX_NUMBERS:
+        raise Refusal(f"its shape {shape} is over the limit of {MAX_NUMBERS:,} numbers for one input; keep fewer rows")
+
+
+def read_array_file(path: Path) -> np.ndarray:
+    """The array of a file that holds one input. An archive may hold others beside it, such as boxes."""
+    if path.suffix.lower() == ".npy":
+        with path.open("rb") as file:
+            return read_array(file)
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+        chosen = names if len(names) == 1 else [name for name in FEATURE_NAMES if name in names]
+        if not chosen or "ids" in names:
+            raise Refusal(f"it holds the arrays {names[:10]}, not one input's `features`; name it with --features")
+        with archive.open(f"{chosen[0]}.npy") as file:
+            return read_array(file)
+
+
+def read_array(file: IO[bytes]) -> np.ndarray:
+    shape, _, dtype = read_header(file)
+    _check_header(shape, dtype)
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the type of the .npy array that starts here."""
+    npy = np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise Refusal(
+            "it holds a pickled array of Python objects, which could run code when loaded; save features as numbers, "
+            "padded with zeros or an array for each id, and ids with .astype(str)"
+        )
+    return shape, is_fortran, dtype
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        raise MediaError(name, reason_of(error)) from error
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise MediaError(name, f"it cannot be read as an array of numbers ({error!s:.200}); save it again") from error

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput
 
-from .configuration_i3d import I3DConfig
+from .configuration_captioning import I3DConfig
 
 Triple = tuple[int, int, int]  # Frames, height, width.
 

@@ -1,8 +1,9 @@
 """The captioner of "Language Resource Efficient Learning for Captioning" (Chen et al., 2021), section 5.1."""
 
-from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+from .configuration_captioning import OLDEST_TRANSFORMERS  # noqa: F401
 
 # isort: split
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -12,16 +13,23 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from transformers import GenerationMixin
 
-from .backbones import clip_length
 from .configuration_captioning import CaptionerConfig
-from .decoding_state import DecoderState, Tensors
-from .layers_linear import Linear, linear
-from .layers_recurrent import lstm_update
+from .decoding import DecoderState, Tensors
+from .layers import Linear, linear, lstm_update
 from .modeling_base import Captioner
-from .motion import FLOW_SIZE
+from .vision import VisionEncoder, clip_length
 
 # Adam moves all weights at one pace, so this says how much faster the flow is learnt from.
 _FLOW_GAIN = 4.0
+
+_SIDES = (56, 28, 14, 7)
+_COLOURS = 3
+_NOISE = 0.04  # A smaller change of a normalised pixel is taken for grain or compression.
+_FLOOR = 1e-6
+_DRIFT_SCALE = 6
+_CLOSE_UP_DEVIATIONS, _CLOSEST = 2.5, 0.15  # The second is a share of the side.
+# For each half of a clip: four flows at each scale, each colour's change, the drift, and how much changes.
+FLOW_SIZE = 2 * (4 * len(_SIDES) + _COLOURS + 2 + 1)
 
 
 @strict
@@ -32,7 +40,10 @@ class LstmCaptionerConfig(CaptionerConfig):
         feature_skip: The first state also goes, through a linear layer, to the output at every step. With few
             captions an LSTM does not learn to remember the picture.
         feature_scale: Multiplies the standardised feature. Below 1, it keeps a wide feature from saturating the state.
-        sees_motion: It also reads what moves in a clip, and which way. See `motion.py`.
+        sees_motion: It also reads what moves in a clip, and which way. See `MotionEncoder`.
+
+    Example:
+        >>> LstmCaptionerConfig(hidden_size=256, embedding_size=256, feature_skip=True)
     """
 
     model_type = "lstm-captioner"
@@ -46,12 +57,36 @@ class LstmCaptionerConfig(CaptionerConfig):
         return 3 * self.feature_size + FLOW_SIZE if self.sees_motion else self.feature_size
 
 
+class MotionEncoder(VisionEncoder):
+    """With `sees_motion`, it also says what moves in a clip, and which way. A mean of frames cannot tell that."""
+
+    def join_frames(self, clips: Tensor, frames: Tensor) -> Tensor:
+        if not self.sees_motion:
+            return frames.mean(1)
+        return torch.cat([frames.mean(1), self._motion(clips, frames)], 1)
+
+    def _motion(self, clips: Tensor, frames: Tensor) -> Tensor:
+        """A close-up of what moves less the mean frame, the clip's end less its start, and the flow."""
+        if not (half := frames.shape[1] // 2):
+            return frames.new_zeros(frames.shape[0], 2 * frames.shape[2] + FLOW_SIZE)
+        close_up = torch.cat(self.pooled_parts(self.run_backbone(close_ups(clips)[:, None])), 1)
+        trend = frames[:, -half:].mean(1) - frames[:, :half].mean(1)
+        return torch.cat([close_up - frames.mean(1), trend, describe_flow(clips)], 1)
+
+
 class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
-    """One pooled feature, through one linear layer, starts the state of an LSTM."""
+    """One pooled feature, through one linear layer, starts the state of an LSTM.
+
+    Example:
+        >>> processor = CaptioningProcessor.from_backbone("microsoft/resnet-50", captions)
+        >>> model = LstmCaptionerForConditionalGeneration.from_backbone("microsoft/resnet-50", processor)
+        >>> model(**processor(images=["dog.jpg"], captions=["a dog on the grass"])).loss
+    """
 
     config: LstmCaptionerConfig
     lstm: Any  # torch names its weights at run time.
     config_class = LstmCaptionerConfig
+    encoder_class = MotionEncoder
     card_title = "LSTM captioner"
     card_summary = (
         "A pooled feature of the input starts an LSTM that writes the caption (Chen, Wu, Zhao and Jin, "
@@ -81,6 +116,10 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             self.config.sees_motion = True
             self._add_motion_layer()
             nn.init.zeros_(self.motion.to(self.device).weight)
+
+    def card_entries(self) -> dict[str, Any]:
+        switched_on = [name for name in ("feature_skip", "sees_motion") if getattr(self.config, name)]
+        return super().card_entries() | dict.fromkeys(switched_on, True)
 
     def keep_what_it_sees(self) -> None:
         self.projection.requires_grad_(False)
@@ -135,3 +174,71 @@ class LstmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         if self.config.feature_skip:
             outputs = outputs + state.per_caption("skip")[:, None]
         return {"hidden": outputs[present]}
+
+
+def describe_flow(clips: Tensor) -> Tensor:
+    """(clips, frames, 3, H, W) to (clips, FLOW_SIZE), from -1 to 1. All are 0 where nothing moves.
+
+    Where brightness changes, its change in time times its slope in space points along the motion (Horn and Schunck,
+    1981). That holds while a thing moves less than its blur, so it is read at several scales.
+    """
+    pyramid = list(accumulate(_SIDES, _shrunk, initial=clips.float()))[1:]
+    half = clips.shape[1] // 2 + 1  # frames
+    spans = (slice(None, half), slice(-half, None))
+    return torch.cat([_describe_span([level[:, span] for level in pyramid]) for span in spans], 1).to(clips.dtype)
+
+
+def close_ups(clips: Tensor) -> Tensor:
+    """(clips, 3, H, W): the part of a frame that changes most, enlarged. Where nothing moves, it is the whole frame."""
+    rows, small = torch.arange(len(clips)), _shrunk(clips.float(), _SIDES[0])
+    amount = _change(small).abs().sum(2)
+    busiest = amount.sum((2, 3)).argmax(1)
+    weights, places = amount[rows, busiest][:, None] + _FLOOR, _places(amount)
+    weights = weights / weights.sum((2, 3), keepdim=True)
+    centres = (weights * places).sum((2, 3))  # (clips, x and y)
+    deviations = (weights * (places - centres[..., None, None]).square()).sum((2, 3)).sqrt()
+    reach = (_CLOSE_UP_DEVIATIONS * deviations.amax(1, keepdim=True)).clamp(_CLOSEST, 1.0)
+    windows = torch.cat([reach.expand(-1, 2).diag_embed(), centres.clamp(reach - 1, 1 - reach)[..., None]], 2)
+    frames = clips[rows, busiest].float()
+    grid = functional.affine_grid(windows, list(frames.shape), align_corners=False)
+    return functional.grid_sample(frames, grid, padding_mode="reflection", align_corners=False).to(clips.dtype)
+
+
+def _shrunk(clips: Tensor, side: int) -> Tensor:
+    frames = functional.interpolate(clips.flatten(0, 1), (side, side), mode="bilinear", antialias=True)
+    return frames.unflatten(0, clips.shape[:2])
+
+
+def _change(clips: Tensor) -> Tensor:
+    return functional.softshrink(clips.diff(dim=1), _NOISE)
+
+
+def _describe_span(pyramid: list[Tensor]) -> Tensor:
+    change = _change(pyramid[0])  # (clips, pairs, 3, side, side)
+    amount = change.abs().sum(2)
+    totals = amount.sum((2, 3))  # (clips, pairs)
+    centres = torch.einsum("cpyx,dyx->cpd", amount, _places(amount)) / (totals[..., None] + _FLOOR)
+    both_move = (totals[:, 1:] > 0) & (totals[:, :-1] > 0)
+    drift = (centres.diff(dim=1) * both_move[..., None]).sum(1) / both_move.sum(1, keepdim=True).clamp(min=1)
+    colours = change.sum((1, 3, 4)) / (change.abs().sum((1, 3, 4)) + _FLOOR)
+    flows = [_flows(frames, centres, totals > 0) for frames in pyramid]
+    how_much = amount.mean((1, 2, 3))[:, None].sqrt()
+    return torch.cat([*flows, colours, (_DRIFT_SCALE * drift).tanh(), how_much.tanh()], 1)
+
+
+def _flows(frames: Tensor, centres: Tensor, moves: Tensor) -> Tensor:
+    """The shares of the motion that go right, down, outwards and clockwise about the `centres` of change."""
+    between = (frames[:, 1:] + frames[:, :-1]) / 2
+    slopes = torch.stack(torch.gradient(between, dim=(4, 3)), 2)  # (clips, pairs, x and y, 3, side, side)
+    votes = -(frames.diff(dim=1)[:, :, None] * slopes).sum(3) * moves[..., None, None, None]
+    outwards = functional.normalize(_places(frames) - centres[..., None, None], dim=2)
+    (right, down), (x, y) = votes.unbind(2), outwards.unbind(2)
+    flows = torch.stack([right, down, right * x + down * y, down * x - right * y], 1)
+    return flows.sum((2, 3, 4)) / (votes.norm(dim=2).sum((1, 2, 3))[:, None] + _FLOOR)
+
+
+def _places(like: Tensor) -> Tensor:
+    """(x and y, side, side): the middle of each cell, from -1 to 1."""
+    side = like.shape[-1]
+    steps = (2 * torch.arange(side, device=like.device) + 1) / side - 1
+    return torch.stack(torch.meshgrid(steps, steps, indexing="xy"))

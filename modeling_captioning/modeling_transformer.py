@@ -1,7 +1,8 @@
 """A transformer decoder (Vaswani et al., 2017) that attends to a grid, or to regions or frames."""
 
-from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+from .configuration_captioning import OLDEST_TRANSFORMERS  # noqa: F401
 
+# isort: split
 # isort: split
 from typing import Any, ClassVar
 
@@ -12,11 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationMixin
 
 from .configuration_captioning import CaptionerConfig
-from .decoding_state import DecoderState, Tensors
-from .layers_linear import Linear
-from .layers_recurrent import Dropout
+from .decoding import DecoderState, Tensors
+from .layers import Dropout, Linear, Packing
 from .modeling_base import Captioner
-from .packing import Packing
 from .vision import masked_mean
 
 
@@ -28,6 +27,9 @@ class TransformerCaptionerConfig(CaptionerConfig):
         feed_forward_size: Units of each layer's feed-forward block.
         grid_size: Cells along each side of the grid.
         residual_dropout: Dropout on what each block adds to its input.
+
+    Example:
+        >>> TransformerCaptionerConfig(num_layers=3, num_heads=4)
     """
 
     model_type = "transformer-captioner"
@@ -100,7 +102,12 @@ def sinusoids(positions: Tensor, size: int) -> Tensor:
 
 
 class TransformerCaptionerForConditionalGeneration(Captioner, GenerationMixin):
-    """The context holds each layer's keys and values of the regions, and the memory those of the words so far."""
+    """The context holds each layer's keys and values of the regions, and the memory those of the words so far.
+
+    Example:
+        >>> processor = CaptioningProcessor.from_backbone("microsoft/resnet-50", captions)
+        >>> TransformerCaptionerForConditionalGeneration.from_backbone("microsoft/resnet-50", processor, num_layers=3)
+    """
 
     config: TransformerCaptionerConfig
     config_class = TransformerCaptionerConfig

@@ -1,6 +1,6 @@
 """A pretrained vision-language model, SmolVLM (Marafioti et al., 2025), whose adapters learn to write captions."""
 
-from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+from .configuration_captioning import OLDEST_TRANSFORMERS  # noqa: F401
 
 # isort: split
 import hashlib
@@ -14,29 +14,26 @@ import torch
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, initialization
+from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, initialization
 
-from .backbones import build_backbone, load_backbone, portable_name
 from .configuration_captioning import FORMAT_VERSION, CaptionerConfig
-from .decoding_options import set_decoding
-from .decoding_state import DecoderState, Tensors
-from .hub_download import pinned
-from .layers_linear import large_linear
-from .layers_llama import AdaptedLinear, LlamaLayer, Rotation, rotation_at
-from .layers_recurrent import at_least_float32
-from .likely_words import PROMPT_TOKENS
+from .decoding import DecoderState, Tensors
+from .layers import Packing, at_least_float32, large_linear
+from .likely_words import LIST_OPENING, PROMPT_TOKENS
+from .model_folder import installed
 from .modeling_base import Captioner
-from .packing import Packing
-from .processing_captioning import CaptioningProcessor, unpadded
-from .vision import VisionEncoder
-from .vlm_encoder import PictureTokens, WordTower
-from .vlm_source import caption_tokenizer, read_sizes, read_weights, request_tokens
+from .processing_captioning import IGNORED, CaptioningProcessor
+from .vision import SiglipEncoder, VisionEncoder, WordTower, build_backbone
 
 DEFAULT_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_SIGLIP_RANGE = (0.5, 0.5, 0.5)
 _PREFIX_MEMORY = 1.5 * 2**30  # bytes
 _CPU_PREFIXES = 8
 _FRAMES_FOR_WORDS = 8
+_TOKENS_AT_ONCE = 600  # Until the backward pass, each holds 2 MB of activations.
+
+LORA_SCALE = 2  # alpha / rank
+
+Rotation = tuple[Tensor, Tensor]  # The cosines and sines of each token's position, (tokens, 1, head size).
 
 
 @strict
@@ -53,6 +50,9 @@ class VlmCaptionerConfig(CaptionerConfig):
         special_token_ids: Tokens that are not text.
         patches_per_token: A square of so many patches a side becomes one token of the decoder.
         grid_size: Those tokens along each side of a picture.
+
+    Example:
+        >>> VlmCaptionerConfig.from_pretrained("my-captioner").prompt
     """
 
     model_type = "vlm-captioner"
@@ -114,13 +114,19 @@ class _KeptPrefix(NamedTuple):
 class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     """Its features are a picture's tokens. The context holds each layer's keys and values of those and of the prompt,
     which together are the prefix, and the memory holds those of the caption so far.
+
+    Example:
+        >>> vlm, name = VlmCaptionerForConditionalGeneration, "HuggingFaceTB/SmolVLM-256M-Instruct"
+        >>> model = vlm.from_backbone(name, vlm.processor_for(name, captions), lora_rank=16)
     """
 
     config: VlmCaptionerConfig
     config_class = VlmCaptionerConfig
     card_title = "Vision-language captioner"
     card_summary = "A pretrained vision-language model, whose LoRA adapters act on the caption's tokens alone."
-    is_pretrained = True
+    is_pretrained = teaches_by_sampling = takes_facts = True
+    starting_point = "lora"
+    confidence_samples = 8  # Each costs as much as a hundred of an LSTM's.
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 1}
 
     def __init__(self, config: VlmCaptionerConfig) -> None:
@@ -139,40 +145,12 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
 
     @classmethod
     def processor_for(cls, backbone: str | Path, captions: Iterable[Any], **settings: Any) -> CaptioningProcessor:
-        side = read_sizes(backbone)["vision_config"].image_size
-        pixels = {"image_size": side, "image_mean": _SIGLIP_RANGE, "image_std": _SIGLIP_RANGE, "num_frames": 1}
-        return CaptioningProcessor.with_tokenizer(caption_tokenizer(backbone), captions, **pixels | settings)
+        return installed("smolvlm").processor_for(backbone, captions, **settings)
 
     @classmethod
     def from_backbone(cls, backbone: str | Path, processor: CaptioningProcessor, **settings: Any) -> Self:
         """The published SmolVLM `backbone`, with adapters that change nothing yet. See `processor_for`."""
-        sizes = read_sizes(backbone)
-        if fixed := [name for name in settings if name in sizes]:
-            raise ValueError(f"{fixed[0]} is that of {backbone}, and cannot be changed. Leave it out.")
-        token_side = sizes["vision_config"].patch_size * sizes["patches_per_token"]
-        if processor.image_size % token_side:
-            raise ValueError(f"{backbone} needs an image size that {token_side} divides, not {processor.image_size}.")
-        found = {
-            "backbone_name": portable_name(backbone),
-            "backbone_revision": pinned(backbone)["revision"],
-            "grid_size": processor.image_size // token_side,
-            "special_token_ids": sorted(processor.tokenizer.added_tokens_decoder),
-            **request_tokens(backbone, settings.get("prompt", VlmCaptionerConfig.prompt)),
-        }
-        with initialization.no_init_weights():
-            model = cls._untrained(processor, sizes | found | settings)
-        started = {
-            name: weight for name, weight in model.state_dict().items() if "standardizer" in name or "lora" in name
-        }
-        bias = {"word_head.bias": torch.zeros(sizes["vocab_size"])}
-        model.load_state_dict(read_weights(backbone) | started | bias, assign=True)
-        if model.word_head.weight.data_ptr() == model.word_embedding.weight.data_ptr():  # Tied where published.
-            model.word_head.weight = nn.Parameter(model.word_head.weight.clone())
-        for layer in model.modules():
-            if isinstance(layer, AdaptedLinear):
-                _start_adapter(layer)
-        model.freeze_as_configured()
-        return model
+        return installed("smolvlm").with_adapters(cls, backbone, processor, settings)
 
     @staticmethod
     def steps_for(caption_length: int) -> int:
@@ -183,7 +161,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         super()._init_weights(module)
         if isinstance(module, AdaptedLinear):
             initialization.normal_(module.weight, std=module.weight.shape[1] ** -0.5)
-            _start_adapter(module)
+            module.start_adapter()
 
     def _is_of_decoder(self, name: str) -> bool:
         return "lora" in name
@@ -204,7 +182,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def as_published(self) -> Iterator[None]:
         """Switches the adapters and the likely words off, and decodes greedily."""
         words, self.likely_words, decoding = self.likely_words, None, self.generation_config
-        set_decoding(self, {"num_beams": 1})
+        self.set_decoding({"num_beams": 1})
         trained = {layer.lora_b: layer.lora_b.data for layer in self.modules() if isinstance(layer, AdaptedLinear)}
         for weight in trained:
             weight.data = torch.zeros_like(weight)
@@ -218,22 +196,48 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def see_words_with(self, backbone: str | Path, frames: int | None = None) -> None:
         """Its own tower has no text tower, and its mean token tells pictures apart less well."""
         if self.config.word_tower_config is None:
-            tower = load_backbone(backbone)[0].requires_grad_(False)
-            tower.bfloat16().float()  # So it is stored in 16 bits, as the rest is.
-            self.config.word_tower_config, self.config.word_tower_name = tower.config, portable_name(backbone)
-            processor = self.attached_processor()
-            self.config.tokens_around_words = [*processor.token_ids(["Likely words:"]), [processor.line_break_id()]]
-            self.config.format_version, processor.num_frames = FORMAT_VERSION, frames or _FRAMES_FOR_WORDS
-            self.attach_processor(processor)
-            self.encoder.word_tower = WordTower(tower.to(self.device))
+            config, processor, backbones = self.config, self.processor, installed("backbones")
+            tower = backbones.load_word_tower(backbone).to(self.device)
+            config.word_tower_config, config.word_tower_name = tower.backbone.config, backbones.portable_name(backbone)
+            config.tokens_around_words = [*processor.token_ids([LIST_OPENING]), [processor.line_break_id()]]
+            config.format_version, processor.num_frames = FORMAT_VERSION, frames or _FRAMES_FOR_WORDS
+            self.encoder.word_tower = tower
 
-    def word_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+    @property
+    def word_tower(self) -> WordTower | None:
+        return self.encoder.word_tower
+
+    def use_context(self, columns: list[str]) -> None:
+        super().use_context(columns)
+        self.config.context_columns = columns
+
+    def captions_at_once(self) -> int | None:
+        return max(1, _TOKENS_AT_ONCE // self.processor.max_caption_length) if self.device.type == "cpu" else None
+
+    def card_entries(self) -> dict[str, Any]:
+        tower = {"word_tower": self.config.word_tower_name} if self.word_tower else {}
+        return super().card_entries() | {"prompt": self.config.prompt, "lora_rank": self.config.lora_rank} | tower
+
+    def frame_features(self, pixels: Tensor) -> Tensor:
+        return self.encoder.tokens_of(pixels).half().float()  # Rounded, as `encode` does.
+
+    def adapter_layers(self) -> dict[str, "AdaptedLinear"]:
+        layers = {}
+        for name, layer in self.layers.named_modules():
+            if isinstance(layer, AdaptedLinear):
+                index, own = name.split(".")
+                part = "mlp" if own in ("gate_proj", "up_proj", "down_proj") else "self_attn"
+                layers[f"model.text_model.layers.{index}.{part}.{own}"] = layer
+        return layers
+
+    def word_features(self, inputs: Tensors) -> Tensor:
+        features = inputs["features"]
         if features.shape[-1] != self.config.encoded_size:
             raise ValueError("These features lack the channels for likely words. Compute them with model.encode().")
         size = self.config.word_tower_config.hidden_size
         return features[..., self.config.feature_size :].flatten(1)[:, :size].float()
 
-    def prepare_for_training(self) -> None:
+    def prepare_for_training(self, rows: Any) -> None:
         """On a CPU a prefix costs more than a step on its caption, so from now on prefixes are kept in memory."""
         self.encoder.drop_fast_copies()  # The features are in the cache by now.
         if self.device.type != "cpu" or self.config.train_backbone:
@@ -242,28 +246,30 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             self._prefixes = {}
 
     def start(self, features: Tensor, mask: Tensor | None = None) -> DecoderState:
-        if mask is not None:
-            raise ValueError("This model reads all of a picture's tokens. Leave out feature_mask.")
-        return self.start_with_context(features, None, None)
+        return self.start_on({"features": features} | ({} if mask is None else {"feature_mask": mask}))
 
-    def start_with_context(self, features: Tensor, context_ids: Tensor | None, word_ids: Tensor | None) -> DecoderState:
-        if (names := self.config.context_columns) and context_ids is None:
+    def start_on(self, inputs: Tensors) -> DecoderState:
+        if inputs.get("feature_mask") is not None:
+            raise ValueError("This model reads all of a picture's tokens. Leave out feature_mask.")
+        if (names := self.config.context_columns) and "context_ids" not in inputs:
             raise ValueError(f"This model needs facts about each input. Give the processor a context with {names}.")
-        if context_ids is not None and not names:
-            return super().start_with_context(features, context_ids, word_ids)
+        self.as_decoder_reads(inputs["features"], None)  # Refuses features of another shape.
         self._choose_precision()
-        tokens, requests = features[..., : self.config.feature_size], self._requests(features, word_ids)
-        if context_ids is None:
+        tokens, requests = inputs["features"][..., : self.config.feature_size], self._requests(inputs)
+        if not names:
             # A kept prefix is computed alone, so that it does not depend on its batch. A few fill a CPU's cache best.
-            size = len(tokens) if not tokens.is_cpu else _CPU_PREFIXES if self._prefixes is None else 1
+            size = _CPU_PREFIXES if self._prefixes is None else 1
+            size = size if tokens.is_cpu else len(tokens)
             parts = zip(tokens.split(size), requests.split(size), strict=True)
-            return self._state_after([self._prefix(part, [], request) for part, request in parts])
-        rows = zip(tokens.split(1), unpadded(context_ids), requests.split(1), strict=True)
-        prefixes = [self._prefix(*row) for row in rows]
+            return self._state_after([self._prefix(part, requests[0, :0], request) for part, request in parts])
+        if torch.compiler.is_compiling():  # An export reads one input, whose facts have no padding.
+            return self._state_after([self._prefix(tokens, inputs["context_ids"][0], requests)])
+        facts = [row[row != IGNORED] for row in inputs["context_ids"]]
+        prefixes = list(map(self._prefix, tokens.split(1), facts, requests.split(1)))
         lengths = [prefix.shape[4] for prefix in prefixes]
-        padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+        padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]  # (inputs, length)
         padded = [functional.pad(prefix, (0, 0, 0, max(lengths) - prefix.shape[4])) for prefix in prefixes]
-        return self._state_after(padded, padding=padding.to(features.device))
+        return self._state_after(padded, padding=padding.to(tokens.device))
 
     def _choose_precision(self) -> None:
         """The layers multiply in bfloat16 if the tower does."""
@@ -273,9 +279,10 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
                 if isinstance(layer, AdaptedLinear):
                     layer.multiply_in(dtype)
 
-    def _requests(self, features: Tensor, word_ids: Tensor | None) -> Tensor:
+    def _requests(self, inputs: Tensors) -> Tensor:
         """(inputs, length): any likely words, and then the prompt, less its last token, which opens the caption."""
         config: Any = self.config
+        features = inputs["features"]
 
         def for_each_input(tokens: list[int]) -> Tensor:
             return torch.tensor(tokens, device=features.device).expand(features.shape[0], -1)
@@ -283,8 +290,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         prompt = for_each_input(config.tokens_after_picture[1:-1])
         if (words := self.likely_words) is None or not words.are_in_prompt:
             return prompt
-        if word_ids is None:
-            word_ids = words.prompt(words.evidence(self.word_features(features)))
+        word_ids = words.prompt(self.word_evidence(inputs))
         opening, closing = config.tokens_around_words
         return torch.cat([for_each_input(opening), word_ids, for_each_input(closing), prompt], 1)
 
@@ -294,16 +300,17 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         context = {name: torch.cat(layer).to(self.dtype) for name, layer in zip(names, layers, strict=True)}
         return self.first_state(context | more_context, {name: part[:, :, :, :0] for name, part in context.items()})
 
-    def _prefix(self, tokens: Tensor, facts: list[int], request: Tensor) -> Tensor:
+    def _prefix(self, tokens: Tensor, facts: Tensor, request: Tensor) -> Tensor:
         """Keys and values of all that precedes the caption: (inputs, layers, 2, key heads, length, head size)."""
         config: Any = self.config
         before, after = (
             self.word_embedding(torch.tensor(ids, device=tokens.device)).expand(tokens.shape[0], -1, -1)
-            for ids in (config.tokens_before_picture, [config.tokens_after_picture[0], *facts])
+            for ids in (config.tokens_before_picture, config.tokens_after_picture[:1])
         )
-        picture, asked = torch.cat([before, tokens.to(before.dtype), after], 1), self.word_embedding(request)
+        told, asked = self.word_embedding(facts).expand(tokens.shape[0], -1, -1), self.word_embedding(request)
+        picture = torch.cat([before, tokens.to(before.dtype), after, told], 1)
         # Rotary positions are relative. So a prefix with facts starts earlier, and every caption starts at one place.
-        first = -len(facts)
+        first = -facts.shape[0]
         if self._prefixes is None or not tokens.is_cpu:
             return self._read(torch.cat([picture, asked], 1), first)
         # Each fold lists other likely words, so the picture's part is kept apart from the latest request's.
@@ -362,12 +369,160 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         return at_least_float32(large_linear(hidden, self.word_head.weight, state.context["word_bias"])), None
 
 
-def _start_adapter(layer: AdaptedLinear) -> None:
-    bound = 1 / math.sqrt(layer.weight.shape[1])
-    initialization.uniform_(layer.lora_a, -bound, bound)
-    initialization.zeros_(layer.lora_b)
-
-
 def _in_fewest_bits(weight: Tensor) -> Tensor:
     is_exact = weight.dtype == torch.float32 and torch.equal(weight.bfloat16().float(), weight)
     return weight.bfloat16() if is_exact else weight
+
+
+class PictureTokens(SiglipEncoder):
+    """Joins each square of the tower's patches into one token of the language model."""
+
+    reads_middle_frame = True
+    grid_size: int
+    word_tower: WordTower | None
+
+    def __init__(self, backbone: PreTrainedModel, config: Any) -> None:
+        super().__init__(backbone, config.pooling, config.grid_size)
+        self.merged = config.patches_per_token
+        self.projection = nn.Linear(backbone.config.hidden_size * self.merged**2, config.hidden_size, bias=False)
+        self.register_module("word_tower", None)
+
+    def _encode(self, clips: Tensor) -> Tensor:
+        side = self.grid_size * self.merged * self.backbone.config.patch_size
+        if clips.shape[2:] != (3, side, side):
+            raise ValueError(f"This model reads squares of {side} pixels. Leave out --image-size and --resize.")
+        tokens = self.tokens_of(clips[:, clips.shape[1] // 2])
+        if self.word_tower is None:
+            return tokens
+        self.word_tower.is_exact = self.is_exact
+        pooled = self.word_tower(clips)
+        dealt_out = functional.pad(pooled, (0, -pooled.shape[1] % tokens.shape[1])).unflatten(1, (tokens.shape[1], -1))
+        return torch.cat([tokens, dealt_out], 2)
+
+    def tokens_of(self, pictures: Tensor) -> Tensor:
+        patches = self.run_by_picture(pictures, "last_hidden_state")
+        squares = patches.unflatten(1, (self.grid_size, self.merged, self.grid_size, self.merged)).transpose(2, 3)
+        return self.projection(squares.flatten(3).flatten(1, 2))  # (inputs, tokens, hidden)
+
+
+class AdaptedLinear(nn.Module):
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.lora_a, self.lora_b = nn.Parameter(torch.empty(rank, inputs)), nn.Parameter(torch.empty(outputs, rank))
+
+    def start_adapter(self) -> None:
+        bound = 1 / math.sqrt(self.weight.shape[1])
+        initialization.uniform_(self.lora_a, -bound, bound)
+        initialization.zeros_(self.lora_b)
+
+    def multiply_in(self, dtype: torch.dtype) -> None:
+        """The published weights have 16 bits, so holding them in those loses nothing. Any others stay as they are."""
+        if self.weight.dtype != dtype:
+            converted = self.weight.data.to(dtype)
+            if torch.equal(converted.float(), self.weight.float()):
+                self.weight.data = converted
+
+    def forward(self, x: Tensor, adapted: bool) -> Tensor:
+        if self.weight.dtype == self.lora_a.dtype:
+            frozen = large_linear(x, self.weight)
+        else:
+            frozen = functional.linear(x.to(self.weight.dtype), self.weight).to(x.dtype)
+        return frozen.addmm(x @ self.lora_a.T, self.lora_b.T, alpha=LORA_SCALE) if adapted else frozen
+
+
+class LlamaLayer(nn.Module):
+    """A frozen Llama layer, with LoRA adapters that act only on the tokens of a caption.
+
+    That is Activated LoRA (Greenewald et al., 2025). The keys and values of the picture and the prompt do not depend on
+    the adapters, so they are computed once, and serve every caption and every step of training.
+
+    It takes and returns (tokens, hidden). Keys and values go together, as (rows, 2, key heads, length, head size).
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        size, rank, self.head_size = config.hidden_size, config.lora_rank, config.head_size
+        queries, keys = config.num_heads * config.head_size, config.num_key_value_heads * config.head_size
+        self.input_layernorm = nn.RMSNorm(size, config.norm_epsilon)
+        self.q_proj, self.o_proj = AdaptedLinear(size, queries, rank), AdaptedLinear(queries, size, rank)
+        self.k_proj, self.v_proj = AdaptedLinear(size, keys, rank), AdaptedLinear(size, keys, rank)
+        self.post_attention_layernorm = nn.RMSNorm(size, config.norm_epsilon)
+        self.gate_proj = AdaptedLinear(size, config.feed_forward_size, rank)
+        self.up_proj = AdaptedLinear(size, config.feed_forward_size, rank)
+        self.down_proj = AdaptedLinear(config.feed_forward_size, size, rank)
+
+    def read_prefix(
+        self, x: Tensor, packing: Packing, rotation: Rotation, earlier: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The picture and the prompt go through the layer as it was published. Also returns their keys and values.
+
+        `earlier` holds the keys and values of a first part that has been read already.
+        """
+        queries, key_values = self._project(x, packing, rotation, adapted=False)
+        seen, visible = key_values, None
+        if earlier is not None:
+            seen = torch.cat([earlier.to(key_values.dtype), key_values], 3)
+            visible = torch.ones(queries.shape[1], seen.shape[3], dtype=torch.bool, device=x.device)
+            visible = visible.tril(earlier.shape[3])
+        keys, values = seen.repeat_interleave(queries.shape[2] // seen.shape[2], 2).unbind(1)
+        attended = functional.scaled_dot_product_attention(
+            queries.transpose(1, 2), keys, values, visible, is_causal=earlier is None
+        )
+        return self._finish(x, packing.pack(attended.transpose(1, 2).flatten(2)), adapted=False), key_values
+
+    def forward(
+        self, x: Tensor, packing: Packing, rotation: Rotation, state: DecoderState, name: str
+    ) -> tuple[Tensor, Tensor]:
+        """For tokens of captions. Also returns the keys and values of all their tokens so far."""
+        queries, key_values = self._project(x, packing, rotation, adapted=True)
+        key_values = torch.cat([state.memory[name].to(key_values.dtype), key_values], 3)
+        attended = _attend(queries * self.head_size**-0.5, state.context[name], key_values, state)
+        return self._finish(x, packing.pack(attended), adapted=True), key_values
+
+    def _project(self, x: Tensor, packing: Packing, rotation: Rotation, adapted: bool) -> tuple[Tensor, Tensor]:
+        """The queries are (rows, steps, heads, head size)."""
+        normed = self.input_layernorm(x)
+        queries, keys, values = (
+            layer(normed, adapted).unflatten(1, (-1, self.head_size))
+            for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        key_values = torch.stack([_rotated(keys, rotation), values], 1)
+        return packing.pad(_rotated(queries, rotation)), packing.pad(key_values).movedim(1, 3)
+
+    def _finish(self, x: Tensor, attended: Tensor, adapted: bool) -> Tensor:
+        x = x + self.o_proj(attended, adapted)
+        normed = self.post_attention_layernorm(x)
+        gated = functional.silu(self.gate_proj(normed, adapted)) * self.up_proj(normed, adapted)
+        return x + self.down_proj(gated, adapted)
+
+
+def _attend(queries: Tensor, prefix: Tensor, caption: Tensor, state: DecoderState) -> Tensor:
+    """One softmax over an input's prefix, which its captions share and never copy, and a caption's tokens so far."""
+    steps, key_heads = queries.shape[1], prefix.shape[2]
+    # (captions, key heads, steps, query heads of a key head, head size)
+    queries = queries.unflatten(2, (key_heads, -1)).transpose(1, 2)
+    to_prefix = state.ungroup(torch.einsum("iwhsgd,ihpd->iwhsgp", state.group_by_input(queries), prefix[:, 0]))
+    if "padding" in state.context:
+        to_prefix = to_prefix.masked_fill(state.per_caption("padding")[:, None, None, None], -torch.inf)
+    to_caption = torch.einsum("chsgd,chtd->chsgt", queries, caption[:, 0])
+    if steps > 1:  # A lone new token may see all that came before.
+        is_later = torch.ones(steps, steps, dtype=torch.bool, device=queries.device).triu(1)
+        to_caption = to_caption.masked_fill(is_later[:, None], -torch.inf)
+    weights = torch.cat([to_prefix, to_caption], -1).softmax(-1)
+    on_prefix, on_caption = weights[..., : prefix.shape[3]], weights[..., prefix.shape[3] :]
+    attended = state.ungroup(torch.einsum("iwhsgp,ihpd->iwhsgd", state.group_by_input(on_prefix), prefix[:, 1]))
+    attended = attended + torch.einsum("chsgt,chtd->chsgd", on_caption, caption[:, 1])
+    return attended.transpose(1, 2).flatten(2)  # (captions, steps, hidden)
+
+
+def rotation_at(positions: Tensor, head_size: int, base: float) -> Rotation:
+    """Rotary positions (Su et al., 2021)."""
+    frequencies = base ** -(torch.arange(0, head_size, 2, device=positions.device) / head_size)
+    angles = (positions[:, None] * frequencies).repeat(1, 2)[:, None]
+    return angles.cos(), angles.sin()
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    (cosines, sines), (first, second) = rotation, heads.chunk(2, -1)
+    return (heads * cosines + torch.cat([-second, first], -1) * sines).to(heads.dtype)

@@ -1,25 +1,39 @@
-"""The `image-captioning` pipeline."""
+"""The `image-captioning` pipeline, which captions in batches, and in smaller ones when memory runs out."""
 
-from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+from .configuration_captioning import OLDEST_TRANSFORMERS  # noqa: F401
 
 # isort: split
+import gc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import Pipeline
 
-from .devices import readers_for
-from .memory import CAPTIONING_ADVICE, BatchLimit
-from .predictor import DETAILS, CaptionerPredictor, Captions, Predictor
-
-TASK = "image-captioning"
+logger = logging.getLogger(__name__)
 _INPUT_COLUMNS = ("file", "image", "video")
-_EXTRAS = ("return_scores", "return_confidence", "return_lengths", *DETAILS)
 _DEFAULT_BATCH_SIZE = 8
+
+DETAILS = ("return_tags", "return_objects", "return_attention", "return_likely_words")
+_EXTRAS = ("return_scores", "return_confidence", "return_lengths", *DETAILS)
+# Up to the last end of a sentence, or of a line that is no heading. The number of a list's item ends neither.
+_WHOLE_SENTENCES = re.compile(r"""(?s).*(?:(?<!\n\d)(?<!\n\d\d)[.!?]["”')*]*(?!\S)|[。！？]|[^:\s](?<!:\*\*)(?=\n))""")
+
+Captions = list[dict[str, Any]]  # One input's captions, as the pipeline returns them.
+
+Result = TypeVar("Result")
+# MPS, cuBLAS, cuDNN and the CPU's allocator raise a plain RuntimeError. The last is MPS's for one tensor too large.
+_SIGNS = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "Invalid buffer size")
+CAPTIONING_ADVICE = "Free the device, use fewer --num-beams, or add --dtype bfloat16 or --device cpu."
+
+
+_MOST_READERS = 8
 
 
 class CaptioningPipeline(Pipeline):
@@ -44,13 +58,10 @@ class CaptioningPipeline(Pipeline):
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
-    def __init__(self, model: Any, processor: Any = None, predictor: Predictor | None = None, **kwargs: Any) -> None:
+    def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
         kwargs.pop("local_files_only", None)
-        self.predictor = predictor or CaptionerPredictor(model, processor)
-        super().__init__(model=model, processor=self.predictor.processor, **kwargs)
-        self.model = self.predictor.model  # transformers would not take an ensemble.
-        if self.model is not model:
-            self.model.to(self.device)
+        model.use_processor(processor)
+        super().__init__(model=model, processor=model.processor, **kwargs)
         self._limit = BatchLimit("Captioning", CAPTIONING_ADVICE)
 
     def __repr__(self) -> str:
@@ -59,18 +70,18 @@ class CaptioningPipeline(Pipeline):
     def _sanitize_parameters(self, generate_kwargs: dict[str, Any] | None = None, **options: Any) -> tuple[dict, ...]:
         options = {**(generate_kwargs or {}), **options}
         for name in DETAILS:
-            if options.get(name) and name not in self.predictor.details:
+            if options.get(name) and name not in self.model.details:
                 needed = "with likely words" if name == "return_likely_words" else "as MLAIC, with that task"
                 raise ValueError(f"{name} needs a model that was trained {needed}, and no ensemble.")
         if options.get("return_confidence"):
-            self.predictor.confidence_kind()  # Refuses a model that has none.
+            self.model.confidence_kind()  # Refuses a model that has none.
         return {}, options, {}
 
     def __call__(
         self, inputs: Any, *, batch_size: int | None = None, num_workers: int | None = None, **options: Any
     ) -> Any:
         options = {**self._forward_params, **self._sanitize_parameters(**options)[1]}
-        self.predictor.decoding(**{name: value for name, value in options.items() if name not in _EXTRAS})
+        self.model.decoding(**{name: value for name, value in options.items() if name not in _EXTRAS})
         batch_size = next(size for size in (batch_size, self._batch_size, _DEFAULT_BATCH_SIZE) if size is not None)
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but it must be 1 or more.")
@@ -94,32 +105,46 @@ class CaptioningPipeline(Pipeline):
                 yield from self._caption(list(pool.map(self.preprocess, batch)), options)
 
     def preprocess(self, source: Any) -> Any:
-        if self.predictor.context_columns and not getattr(source, "context_ids", None):
+        if self.processor.context_columns and not getattr(source, "context_ids", None):
             facts = source.get("context", source) if isinstance(source, Mapping) else None
             return self.processor.with_context(self._read(source), facts)
         return self._read(source)
 
     def _read(self, source: Any) -> Any:
         if isinstance(source, Mapping) and not {"path", "bytes"} & source.keys():
-            columns = ("features", *_INPUT_COLUMNS) if self.predictor.reads_features else _INPUT_COLUMNS
+            columns = ("features", *_INPUT_COLUMNS) if self.processor.feature_size else _INPUT_COLUMNS
             column = next((name for name in columns if name in source), None)
             if column is None:
                 raise ValueError(f"A row needs one of the columns {columns}, but it has {list(source)}.")
             source = source[column]
-        return self.predictor.read(source)
+        return self.model.read(source)
 
-    def _forward(self, read: list[Any], **options: Any) -> list[Captions]:
-        return self.predictor.predict(read, **options)
+    def _forward(self, read: list[Any], return_lengths: bool = False, **options: Any) -> list[Captions]:
+        written = self.model.predict(read, **options)
+        if not return_lengths and (cut := sum(not captions[0].ended for captions in written)):
+            logger.warning("%d of %d captions are cut short. --max-new-tokens lets them go on.", cut, len(written))
+
+        def entry(caption: Any) -> dict[str, Any]:
+            found = {"generated_text": caption.text}
+            if self.model.drops_cut_sentence and not caption.ended and (whole := _WHOLE_SENTENCES.match(caption.text)):
+                found["generated_text"] = whole[0]
+            if options.get("return_scores"):
+                found["score"] = caption.score
+            if return_lengths:
+                found |= {"length": int((caption.tokens >= 0).sum()), "ended": caption.ended}
+            return found | caption.details
+
+        return [[entry(caption) for caption in captions if caption.score != -torch.inf] for captions in written]
 
     def postprocess(self, captions: Captions) -> Captions:
         return captions
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
-        self.predictor.save(save_directory, **kwargs)
+        self.model.save_pretrained(save_directory, **kwargs)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Uploads the whole model folder. Takes `private`, `revision`, `token`, `commit_message` and `create_pr`."""
-        return self.predictor.push(repo_id, **options)
+        return self.model.push_to_hub(repo_id, **options)
 
 
 def _is_stream(inputs: Any) -> bool:
@@ -128,3 +153,54 @@ def _is_stream(inputs: Any) -> bool:
         return False
     from_datasets = type(inputs).__module__.startswith("datasets.")
     return from_datasets or isinstance(inputs, Iterator | torch.utils.data.Dataset)
+
+
+class ShortOfMemoryError(torch.OutOfMemoryError, ValueError):
+    """No smaller batch is left to try. The message says what else to change."""
+
+
+def is_shortage(error: BaseException) -> bool:
+    if isinstance(error, ShortOfMemoryError) or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
+class BatchLimit:
+    """The most inputs that fit in memory at once, as far as is known."""
+
+    def __init__(self, work: str, advice: str, size: int | None = None) -> None:
+        self.work, self.advice, self.size = work, advice, size
+
+    def lower(self, failed_size: int) -> None:
+        """Call it after the `except` block: until then, the traceback holds the tensors."""
+        gc.collect()
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+        if failed_size <= 1:
+            raise ShortOfMemoryError(f"{self.work} ran out of memory, even with one input at a time. {self.advice}")
+        self.size = (failed_size + 1) // 2
+        logger.warning(
+            "%s ran out of memory with %d inputs at a time, and goes on with %d.", self.work, failed_size, self.size
+        )
+
+    def map(self, function: Callable[[Any], Result], inputs: Sequence[Any]) -> list[Result]:
+        """What `function` gives for each part of `inputs`, in order."""
+        results = []
+        while inputs:
+            part = inputs[: self.size]
+            try:
+                results.append(function(part))
+                inputs = inputs[len(part) :]
+                continue
+            except RuntimeError as error:
+                if not is_shortage(error):
+                    raise
+            self.lower(len(part))
+        return results
+
+
+def readers_for(device: torch.device) -> int:
+    """How many pictures to decode at once. An accelerator leaves all cores free, whatever torch was given."""
+    if device.type == "cpu":
+        return min(_MOST_READERS, torch.get_num_threads())
+    return max(1, min(_MOST_READERS, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -1,8 +1,11 @@
 """Turns media into pixels and captions into labels, and tokens back into text."""
 
-from .versions import OLDEST_TRANSFORMERS  # noqa: F401
+from .configuration_captioning import OLDEST_TRANSFORMERS  # noqa: F401
 
 # isort: split
+import hashlib
+import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,33 +14,92 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from tokenizers import models
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
-from .backbones import IMAGENET_MEAN, IMAGENET_STD, preprocessing_of
-from .context import Facts, context_text, facts_in_text, facts_of, with_slots, with_slots_filled
-from .hub_upload import upload_saved
-from .media import read_frames
-from .media_features import read_vectors, stack_vectors
-from .portable_code import save_code
-from .styling import Style, apply_style
-from .vocabulary import build_tokenizer, length_limit
-from .words import word_spans
+from .media import read_frames, read_vectors
+from .model_folder import installed, save_code
+from .vision import IMAGENET_MEAN, IMAGENET_STD
+from .words import (
+    KnownFacts,
+    Style,
+    apply_style,
+    context_text,
+    facts_in_text,
+    known_facts,
+    with_slots,
+    with_slots_filled,
+    word_spans,
+)
 
 IGNORED = -100
 _SHORTEST_SIDE = 32
+_SHARE_OF_CAPTIONS_KEPT_WHOLE = 0.99
 
 
 @dataclass(frozen=True)
 class Frames:
-    """One input, decoded and resized: uint8 of shape (frames, height, width, 3). A picture has one frame."""
+    """One input, decoded. Our processor gives uint8 of shape (frames, height, width, 3); a picture has one frame."""
 
-    pixels: np.ndarray
+    pixels: Any
     context_ids: list[int] | None = None
     features: np.ndarray | None = None  # What the model's backbone gives for the pixels, if that is known.
 
 
-class CaptioningProcessor(ProcessorMixin):
+class TextProcessing:
+    """What the processor of any captioner does with captions and known facts.
+
+    Attributes:
+        end_tokens: Any of these ends a caption. Training captions end with the first.
+        vocabulary_kind: `word` is in lower case without marks, `typed` holds words and marks as they were typed, and
+            `subword` spells any text.
+    """
+
+    tokenizer: Any
+    end_tokens: list[int]
+    max_caption_length: int
+    vocabulary_kind = "subword"
+    prompt: str | None = None  # If the user can change it.
+    feature_size: int | None = None
+    context_columns: list[str] | None = None
+    context_slots: list[str] | None = None
+
+    def token_ids(self, captions: Sequence[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+    def context_ids(self, facts: Any) -> list[int]:
+        """One input's facts as numbers, from which `facts_in` reads them again."""
+        raise NotImplementedError
+
+    def facts_in(self, context_ids: Tensor) -> list[KnownFacts]:
+        raise NotImplementedError
+
+    def labels(self, captions: Sequence[str]) -> list[list[int]]:
+        """Each caption's tokens and the end token. A caption that is cut has none: it does not end there."""
+        limit, end = self.max_caption_length, self.end_tokens[:1]
+        return [ids + end if len(ids) <= limit else ids[:limit] for ids in self.token_ids(captions)]
+
+    def with_context(self, frames: Frames, facts: Any) -> Frames:
+        if not self.context_columns:
+            raise ValueError("This model was trained without --context-column, and reads no facts. Leave them out.")
+        return replace(frames, context_ids=self.context_ids(facts))
+
+    def with_slots(self, captions: Sequence[str], facts: Any) -> list[str]:
+        """One input's captions, as the model learns to write them."""
+        known = known_facts(self.context_columns or (), facts)
+        return [with_slots(caption, known, self.context_slots) for caption in captions]
+
+    def with_slots_filled(self, texts: list[str], context_ids: Tensor | None) -> list[str]:
+        """Each input has as many of the `texts`."""
+        if context_ids is None or not (columns := self.context_columns):
+            return texts
+        facts = self.facts_in(context_ids)
+        each = len(texts) // len(facts)
+        return [with_slots_filled(text, columns, facts[place // each]) for place, text in enumerate(texts)]
+
+
+class CaptioningProcessor(TextProcessing, ProcessorMixin):
     """The preprocessing and the vocabulary of a captioner.
 
     Args:
@@ -46,9 +108,13 @@ class CaptioningProcessor(ProcessorMixin):
         num_frames: Frames taken from a clip, evenly in time.
         max_caption_length: Tokens of a caption that are trained on.
         feature_size: If set, inputs are stored features with this many channels, and not pictures or clips.
-        style: The case and punctuation that a word-level model's captions are given. See `styling.py`.
+        style: The case and punctuation that a word-level model's captions are given. See `apply_style`.
         context_columns: The names of the facts that the model needs about each input.
         context_slots: The slots that stand for facts in training captions. By default, those of every fact.
+
+    Example:
+        >>> processor = CaptioningProcessor.from_backbone("microsoft/resnet-50", ["a dog on the grass", "a red car"])
+        >>> batch = processor(images=["dog.jpg"], captions=["a dog on the grass"])
     """
 
     def __init__(
@@ -77,6 +143,10 @@ class CaptioningProcessor(ProcessorMixin):
         self.context_columns, self.context_slots = context_columns, context_slots
         super().__init__(tokenizer)
 
+    @property
+    def end_tokens(self) -> list[int]:  # type: ignore[override]
+        return [self.tokenizer.eos_token_id]
+
     @classmethod
     def from_backbone(
         cls,
@@ -92,7 +162,8 @@ class CaptioningProcessor(ProcessorMixin):
         `tokenizer` is `word` (lower case, no punctuation) or `subword` (text as typed). `min_count` and
         `max_caption_length` default from the captions. Other `settings` are those of the constructor.
         """
-        return cls._from_captions(captions, tokenizer, min_count, preprocessing_of(backbone) | settings)
+        pixels = installed("backbones").preprocessing_of(backbone)
+        return cls._from_captions(captions, tokenizer, min_count, pixels | settings)
 
     @classmethod
     def for_features(
@@ -113,7 +184,9 @@ class CaptioningProcessor(ProcessorMixin):
     ) -> "CaptioningProcessor":
         if not (texts := _texts_in(captions)):
             raise ValueError("There are no training captions to build a vocabulary from.")
-        return cls.with_tokenizer(build_tokenizer(texts, tokenizer, min_count), texts, **settings)
+        return cls.with_tokenizer(
+            installed("vocabulary").build_tokenizer(texts, tokenizer, min_count), texts, **settings
+        )
 
     @classmethod
     def with_tokenizer(
@@ -176,34 +249,17 @@ class CaptioningProcessor(ProcessorMixin):
         size = frames[0].size
         return Frames(np.stack([np.asarray(frame if frame.size == size else frame.resize(size)) for frame in frames]))
 
-    def with_context(self, frames: Frames, facts: Any) -> Frames:
-        return replace(frames, context_ids=self.context_ids(facts))
-
     def context_ids(self, facts: Any) -> list[int]:
-        if not self.context_columns:
-            raise ValueError("This model was trained without --context-column, and reads no facts. Leave them out.")
-        return [*self.token_ids([context_text(facts_of(self.context_columns, facts))])[0], self.line_break_id()]
+        text = context_text(known_facts(self.context_columns or (), facts))
+        return [*self.token_ids([text])[0], self.line_break_id()]
 
     def line_break_id(self) -> int:
         """It parts what a model is told from its prompt. The tokenizer would strip it from the end of a text."""
         return self.tokenizer.convert_tokens_to_ids("Ċ")
 
-    def with_slots(self, captions: Sequence[str], facts: Any) -> list[str]:
-        """One input's captions, as the model learns to write them."""
-        known = facts_of(self.context_columns or (), facts)
-        return [with_slots(caption, known, self.context_slots) for caption in captions]
-
-    def facts_in(self, context_ids: Tensor) -> list[Facts]:
+    def facts_in(self, context_ids: Tensor) -> list[KnownFacts]:
         texts = self._backend().decode_batch(unpadded(context_ids))
         return [facts_in_text(self.context_columns or (), text) for text in texts]
-
-    def with_slots_filled(self, texts: list[str], context_ids: Tensor | None) -> list[str]:
-        """Each input has as many of the `texts`."""
-        if context_ids is None or not (columns := self.context_columns):
-            return texts
-        facts = self.facts_in(context_ids)
-        each = len(texts) // len(facts)
-        return [with_slots_filled(text, columns, facts[place // each]) for place, text in enumerate(texts)]
 
     def _resized(self, frame: Image.Image) -> Image.Image:
         width = height = self.image_size
@@ -249,11 +305,6 @@ class CaptioningProcessor(ProcessorMixin):
         encoding = self._backend().encode(caption, add_special_tokens=False)
         return [(token, end) for token, (_, end) in zip(encoding.ids, encoding.offsets, strict=True)]
 
-    def labels(self, captions: Sequence[str]) -> list[list[int]]:
-        """Each caption's tokens and the end token. A caption that is cut has none: it does not end there."""
-        limit, end = self.max_caption_length, [self.tokenizer.eos_token_id]
-        return [ids + end if len(ids) <= limit else ids[:limit] for ids in self.token_ids(captions)]
-
     def spread_over_tokens(self, caption: str, word_tags: Sequence[str]) -> list[str]:
         """Gives each token the tag of the word that it is part of; "" if it is part of none, as punctuation is."""
         words = word_spans(caption)
@@ -269,7 +320,7 @@ class CaptioningProcessor(ProcessorMixin):
 
     def texts(self, tokens: Tensor) -> list[str]:
         """The captions that rows of tokens spell."""
-        rows = tokens.flatten(0, -2).tolist()
+        rows = unpadded(tokens.flatten(0, -2))
         return self._styled(self.tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True))
 
     def batch_decode(
@@ -291,6 +342,14 @@ class CaptioningProcessor(ProcessorMixin):
 
     def _styled(self, texts: Any) -> Any:
         return apply_style(texts, self.style) if isinstance(texts, str) else list(map(self._styled, texts))
+
+    @property
+    def vocabulary_kind(self) -> str:  # type: ignore[override]
+        kinds = {models.WordLevel: "word", models.Unigram: "typed"}
+        return kinds.get(type(self.tokenizer.backend_tokenizer.model), "subword")
+
+    def vocabulary_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
     def pixel_settings(self) -> dict[str, Any]:
         """Everything that decides which pixels a file gives."""
@@ -318,7 +377,7 @@ class CaptioningProcessor(ProcessorMixin):
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Uploads the processor's files, and deletes none. Takes the options of a model's `push_to_hub`."""
-        return upload_saved(self.save_pretrained, repo_id, replaces_model=False, **options)
+        return installed("hub_upload").upload_saved(self.save_pretrained, repo_id, replaces_model=False, **options)
 
 
 def padded_ids(rows: Sequence[list[int]]) -> Tensor:
@@ -330,4 +389,19 @@ def _texts_in(captions: Iterable[str | Sequence[str]]) -> list[str]:
 
 
 def unpadded(rows: Tensor) -> list[list[int]]:
-    return [[token for token in row if token != IGNORED] for row in rows.tolist()]
+    return [[token for token in row if token >= 0] for row in rows.tolist()]
+
+
+def stack_vectors(inputs: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    """`features` (inputs, regions, channels), and a `feature_mask` if some had to be padded."""
+    counts = torch.tensor([len(vectors) for vectors in inputs])
+    features = np.zeros((len(inputs), int(counts.max()), inputs[0].shape[1]), np.float32)
+    for row, vectors in enumerate(inputs):
+        features[row, : len(vectors)] = vectors
+    mask = torch.arange(features.shape[1]) < counts[:, None]
+    return {"features": torch.from_numpy(features)} | ({} if mask.all() else {"feature_mask": mask})
+
+
+def length_limit(lengths: Sequence[int]) -> int:
+    """A limit that keeps nearly every caption whole, and that one essay among them does not set."""
+    return max(1, sorted(lengths)[math.ceil(_SHARE_OF_CAPTIONS_KEPT_WHOLE * len(lengths)) - 1])

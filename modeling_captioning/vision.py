@@ -1,22 +1,26 @@
 """Turns pixels into the features that a decoder reads."""
 
+import copy
 import inspect
+import itertools
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from .backbones import clip_length
-from .devices import without_tf32
-from .frozen_backbone import frozen_copy, weights_stamp
-from .motion import FLOW_SIZE, close_ups, describe_flow
-from .onednn import suits
+from .configuration_captioning import I3DConfig
+from .layers import FEWEST_WEIGHTS, PackedConvolution, PackedLinear, is_always_faster, suits
+from .modeling_i3d import I3DModel
 
 # A CPU is fastest on a few pictures at a time, whose activations stay in its cache.
 _CPU_CHUNK, _CHECKPOINT_CHUNK = 4, 2
@@ -24,12 +28,17 @@ _I3D_STRIDE = 32
 # Kept outside the encoders, which would otherwise save, copy and move them.
 _FROZEN: WeakKeyDictionary[nn.Module, tuple[list, nn.Module]] = WeakKeyDictionary()
 
+IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
 
 class VisionEncoder(nn.Module):
     """A backbone that gives one vector per input, or a grid of them if `grid_size` is set.
 
     The backbone always runs in evaluation mode, so an input's features depend neither on its batch nor on dropout.
     """
+
+    sees_motion = False
+    reads_middle_frame = False
 
     def __init__(
         self, backbone: PreTrainedModel, pooling: str, grid_size: int | None = None, pool_stages: bool = False
@@ -39,7 +48,7 @@ class VisionEncoder(nn.Module):
         self.pooling = pooling
         self.grid_size = grid_size
         self.pool_stages = pool_stages
-        self.sees_motion = self.recompute_activations = self.is_exact = False
+        self.recompute_activations = self.is_exact = False
         accepted = inspect.signature(backbone.forward).parameters
         # The first lets a ViT read pictures of another size; the second spares V-JEPA 2 its predictor.
         self._options = {name: True for name in ("interpolate_pos_encoding", "skip_predictor") if name in accepted}
@@ -78,16 +87,11 @@ class VisionEncoder(nn.Module):
         else:
             grid = _pooled_to(self.feature_map(output, clips), self.grid_size)
             features = grid.flatten(2).transpose(1, 2)
-        frames = features.unflatten(0, (len(clips), -1))  # An image backbone gave one result for each frame.
-        return torch.cat([frames.mean(1), self._motion(clips, frames)], 1) if self.sees_motion else frames.mean(1)
+        return self.join_frames(clips, features.unflatten(0, (len(clips), -1)))
 
-    def _motion(self, clips: Tensor, frames: Tensor) -> Tensor:
-        """A close-up of what moves less the mean frame, the clip's end less its start, and the flow."""
-        if not (half := frames.shape[1] // 2):
-            return frames.new_zeros(frames.shape[0], 2 * frames.shape[2] + FLOW_SIZE)
-        close_up = torch.cat(self.pooled_parts(self.run_backbone(close_ups(clips)[:, None])), 1)
-        trend = frames[:, -half:].mean(1) - frames[:, :half].mean(1)
-        return torch.cat([close_up - frames.mean(1), trend, describe_flow(clips)], 1)
+    def join_frames(self, clips: Tensor, frames: Tensor) -> Tensor:
+        """An image backbone gives one result for each frame: (inputs, frames, ...) to (inputs, ...)."""
+        return frames.mean(1)
 
     def run_backbone(self, clips: Tensor) -> Any:
         if frames := clip_length(self.backbone.config):
@@ -162,34 +166,10 @@ class VisionEncoder(nn.Module):
 class NoBackbone(nn.Module):
     """The encoder of a model that reads stored features."""
 
+    sees_motion = False
+
     def forward(self, *_: Any) -> Tensor:
         raise ValueError("This model was trained on stored features, and has no backbone for pixels. Pass features.")
-
-
-@torch.no_grad()
-def probe_backbone(
-    backbone: PreTrainedModel, lacks_pooler: bool, image_size: int, frames: int, grid: bool, pool_stages: bool
-) -> dict[str, Any]:
-    """Runs a backbone once, and returns the settings of `CaptionerConfig` that describe its output."""
-    has_stages = backbone.config.model_type != "i3d"
-    encoder = VisionEncoder(backbone, "mean", pool_stages=pool_stages and has_stages and not grid)
-    clips = torch.zeros(1, frames if clip_length(backbone.config) else 1, 3, image_size, image_size)
-    try:
-        output = encoder.run_backbone(clips)
-        if grid:
-            channels, rows = encoder.feature_map(output, clips).shape[1:3]
-            return {"feature_size": channels, "grid_size": min(rows, 14), "pooling": "mean"}
-        if lacks_pooler:
-            encoder.pooling = "first"
-        elif getattr(output, "pooler_output", None) is not None:
-            encoder.pooling = "pooler"
-        sizes = [part.shape[1] for part in encoder.pooled_parts(output)]
-        return {"feature_size": sum(sizes), "pooling": encoder.pooling, "stage_sizes": sizes if sizes[1:] else None}
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"The {backbone.config.model_type} backbone cannot read {clips.shape[1]} frame(s) of {image_size} pixels a "
-            f"side: {error}. Choose another image size, number of frames or backbone."
-        ) from error
 
 
 class Standardizer(nn.Module):
@@ -231,3 +211,148 @@ def _pooled_to(grid: Tensor, side: int) -> Tensor:
     if grid.device.type == "mps" and any(size % side for size in grid.shape[-2:]):  # MPS refuses such sizes.
         return functional.adaptive_avg_pool2d(grid.cpu(), side).to(grid.device)
     return functional.adaptive_avg_pool2d(grid, side)
+
+
+def build_backbone(config: PreTrainedConfig, with_pooler: bool) -> PreTrainedModel:
+    """A backbone whose weights are still to be loaded."""
+    model_class = backbone_class(config)
+    optional_pooler = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
+    return model_class(config, **({"add_pooling_layer": with_pooler} if optional_pooler else {}))
+
+
+def backbone_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    if config.model_type == I3DConfig.model_type:
+        return I3DModel
+    if type(config) not in MODEL_MAPPING:
+        raise ValueError(f"transformers cannot build a {config.model_type} model alone. Choose another backbone.")
+    found = MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def clip_length(config: PreTrainedConfig) -> int | None:
+    """The frames that a video backbone takes at once; None for an image backbone."""
+    return getattr(config, "num_frames", None) or getattr(config, "frames_per_clip", None)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 convolutions in a way that depends on the batch's size, by enough to change a caption."""
+    cudnn: Any = torch.backends.cudnn
+    usual, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision = usual
+
+
+class SiglipEncoder(VisionEncoder):
+    """A SigLIP tower on the fastest path that the device has."""
+
+    def run_by_picture(self, pictures: Tensor, output: str) -> Tensor:
+        """One picture's activations already fill a CPU's cache."""
+        parts = pictures.split(1) if pictures.is_cpu else [pictures]
+        return torch.cat([self.run_backbone(part[:, None])[output] for part in parts])
+
+    def _fastest_backbone(self, pixels: Tensor) -> nn.Module:
+        return super()._fastest_backbone(pixels) if is_always_faster() else self.backbone
+
+    def rounds_products(self) -> bool:
+        is_large = self.backbone.config.hidden_size**2 >= FEWEST_WEIGHTS
+        return is_large and not self.is_exact and has_bfloat16() and self._is_frozen_on_cpu()
+
+    def _frozen_copy(self) -> nn.Module:
+        return RoundedTower(self.backbone) if self.rounds_products() else super()._frozen_copy()
+
+
+class WordTower(SiglipEncoder):
+    """Gives the pooled feature that tells the likely words. It takes frames of any size, scaled from -1 to 1."""
+
+    def __init__(self, backbone: PreTrainedModel) -> None:
+        super().__init__(backbone, "pooler")
+
+    def _encode(self, clips: Tensor) -> Tensor:
+        side = self.backbone.config.image_size
+        frames = functional.interpolate(clips.flatten(0, 1).float(), (side, side), mode="bicubic", antialias=True)
+        pooled = self.run_by_picture(frames.to(clips.dtype), "pooler_output")
+        return pooled.unflatten(0, clips.shape[:2]).mean(1)  # (inputs, channels)
+
+
+def weights_stamp(module: nn.Module) -> list[tuple[int, int]]:
+    """Changes when a weight is changed in place, replaced or moved."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+
+
+@torch.no_grad()
+def frozen_copy(backbone: PreTrainedModel) -> nn.Module:
+    """Folds each batch norm into its convolution, and lays weights out for oneDNN once, not at each call."""
+    shared = {id(tensor): tensor for tensor in itertools.chain(backbone.parameters(), backbone.buffers())}
+    frozen = copy.deepcopy(backbone, shared)
+    for module in list(frozen.modules()):
+        convolution, norm = getattr(module, "convolution", None), getattr(module, "normalization", None)
+        if isinstance(convolution, nn.Conv2d | nn.Conv3d) and isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
+            fused = fuse_conv_bn_eval(convolution, norm)
+            module.convolution, module.normalization = fused, nn.Identity()
+            if isinstance(fused, nn.Conv2d) and fused.padding_mode == "zeros" and not isinstance(fused.padding, str):
+                relu = isinstance(getattr(module, "activation", None), nn.ReLU)
+                module.convolution = PackedConvolution(fused, relu)
+                if relu:
+                    module.activation = nn.Identity()
+        elif type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
+            module.forward = partial(PackedLinear(module.weight), bias=module.bias)  # type: ignore[method-assign]
+        elif isinstance(module, nn.ReLU):
+            module.inplace = frozen.config.model_type == "resnet"
+    return frozen
+
+
+def has_bfloat16() -> bool:
+    """Other CPUs emulate it, several times more slowly than they multiply in float32."""
+    asks = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return bool(asks and asks() and is_always_faster())
+
+
+class RoundedTower(nn.Module):
+    """A frozen SigLIP tower that multiplies in bfloat16, for CPUs that have instructions for it.
+
+    The sums between layers and the norms stay in float32, where rounding would add up.
+    """
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.embeddings, self.final_norm = backbone.embeddings, backbone.post_layernorm
+        self.layers = [_RoundedLayer(layer) for layer in backbone.encoder.layers]
+        self.head = getattr(backbone, "head", None)
+
+    def forward(self, pixels: Tensor, **options: Any) -> BaseModelOutputWithPooling:
+        """For one picture."""
+        x = self.embeddings(pixels, **options)[0].contiguous()
+        for layer in self.layers:
+            x = layer(x)
+        patches = self.final_norm(x)[None]
+        return BaseModelOutputWithPooling(last_hidden_state=patches, pooler_output=self.head and self.head(patches))
+
+
+class _RoundedLayer:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.norms, self.activation = (layer.layer_norm1, layer.layer_norm2), mlp.activation_fn
+        self.heads, self.scale = attention.num_heads, attention.scale
+        self.into_attention = _rounded(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.out_of_attention, self.up, self.down = _rounded(attention.out_proj), _rounded(mlp.fc1), _rounded(mlp.fc2)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        projected = functional.linear(self.norms[0](x).bfloat16(), *self.into_attention)
+        x = x + functional.linear(self._attend(projected), *self.out_of_attention)
+        hidden = self.activation(functional.linear(self.norms[1](x).bfloat16(), *self.up))
+        return x + functional.linear(hidden, *self.down)
+
+    def _attend(self, projected: Tensor) -> Tensor:
+        """torch's fused attention is no faster in bfloat16 than in float32, and this is twice as fast."""
+        queries, keys, values = projected.unflatten(1, (3, self.heads, -1)).permute(1, 2, 0, 3).contiguous()
+        heads = zip(queries * self.scale, keys, values, strict=True)
+        return torch.cat([(query @ key.T).softmax(-1) @ value for query, key, value in heads], 1)
+
+
+def _rounded(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
+    weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+    return weight.bfloat16(), bias.bfloat16()

@@ -1,20 +1,24 @@
 """Builds a tokenizer from training captions."""
 
 import logging
-import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from .processing_captioning import length_limit
 from .words import (
-    is_turkish,
+    ENDS_SENTENCE,
+    POSSESSIVE,
+    UNSPACED,
+    WORD,
+    Style,
+    in_case,
     split_words,
-    typed_normalizer,
-    typed_splitter,
-    word_joiner,
+    taken_apart,
     word_normalizer,
     word_splitter,
 )
@@ -24,9 +28,13 @@ logger = logging.getLogger(__name__)
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
 _USUAL_MIN_COUNT, _TOLERABLE_UNKNOWN_SHARE = 5, 0.03
 _SUBWORD_LIMIT = 8000
-_SHARE_OF_CAPTIONS_KEPT_WHOLE = 0.99
 _SHARE_WITH_USUAL_ENDING = 0.8
-_LONGEST_CAPTION = 1024  # tokens
+LONGEST_CAPTION = 1024  # tokens
+
+_CASES = ("lower", "upper", "title")
+# Brackets and quotes are left out: they come in pairs, and a caption might have only one of their two places.
+_MARKS = re.compile(r" ?[,.;:!?%，。、；：！？।،]{1,3} ?")
+_CAPTIONS_READ = 20000
 
 
 def build_tokenizer(captions: Sequence[str], kind: str, min_count: int | None) -> PreTrainedTokenizerFast:
@@ -74,11 +82,6 @@ def usual_ending(captions: Sequence[str]) -> str:
     )
     ending, count = endings.most_common(1)[0]
     return ending if count >= _SHARE_WITH_USUAL_ENDING * len(captions) else ""
-
-
-def kind_of(tokenizer: PreTrainedTokenizerFast) -> str:
-    """word, typed or subword."""
-    return {models.WordLevel: "word", models.Unigram: "typed"}.get(type(tokenizer.backend_tokenizer.model), "subword")
 
 
 def tokens_of(tokenizer: PreTrainedTokenizerFast) -> list[str]:
@@ -148,11 +151,83 @@ def _subword_tokenizer(captions: Sequence[str], min_count: int) -> Tokenizer:
     return backend
 
 
-def length_limit(lengths: Sequence[int]) -> int:
-    """A limit that keeps nearly every caption whole, and that one essay among them does not set."""
-    return max(1, sorted(lengths)[math.ceil(_SHARE_OF_CAPTIONS_KEPT_WHOLE * len(lengths)) - 1])
-
-
 def whole_length(lengths: Sequence[int]) -> int:
     """A limit that keeps every caption whole, unless it is longer than a page."""
-    return max(length_limit(lengths), min(max(lengths), _LONGEST_CAPTION))
+    return max(length_limit(lengths), min(max(lengths), LONGEST_CAPTION))
+
+
+def learn_style(captions: Sequence[str]) -> Style:
+    """What most captions do: how they begin and end, how they spell each word, and what they put between words."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    gaps: dict[str, Counter[str]] = defaultdict(Counter)
+    capitals: Counter[bool] = Counter()
+    endings: Counter[str] = Counter()
+    turkish = is_turkish(captions)
+    for caption in captions[:: 1 + len(captions) // _CAPTIONS_READ]:
+        words, typed, after = taken_apart(caption, turkish)
+        for place, word in enumerate(words):
+            begins_sentence = place == 0 or ENDS_SENTENCE.search(after[place - 1])
+            if begins_sentence:
+                capitals[typed[place][0].isupper()] += 1
+            if not (begins_sentence and typed[place] == in_case(word, "title", turkish)):
+                spellings[word][typed[place]] += 1
+            mark = after[place] if _MARKS.fullmatch(after[place]) else ""
+            if place == len(words) - 1:
+                endings[mark.rstrip()] += 1
+            else:
+                gaps[word][mark] += 1
+                gaps[f"{word} {words[place + 1]}"][mark] += 1
+
+    usual = {word: _most(counts) for word, counts in spellings.items()}
+    case = max(_CASES, key=lambda name: sum(in_case(word, name, turkish) == typed for word, typed in usual.items()))
+    # One sight of a word says too little of what follows it, but one sight of a pair will do.
+    marks = {word: _most(counts) for word, counts in gaps.items() if " " not in word and counts.total() > 1}
+    pairs = {pair: _most(counts) for pair, counts in gaps.items() if " " in pair}
+    return {
+        "case": case,
+        "turkish": turkish,
+        "capital": bool(capitals and _most(capitals)),
+        "ending": _most(endings) if endings else "",
+        "spellings": {word: typed for word, typed in usual.items() if typed != in_case(word, case, turkish)},
+        "marks": {word: mark for word, mark in marks.items() if mark}
+        | {pair: mark for pair, mark in pairs.items() if mark != marks.get(pair.split()[0], "")},
+    }
+
+
+def _most(counts: Counter) -> Any:
+    return counts.most_common(1)[0][0]
+
+
+def is_turkish(captions: Sequence[str]) -> bool:
+    """Or Azerbaijani. In both, the lower case of I is ı."""
+    return sum("ı" in caption or "ğ" in caption for caption in captions) > len(captions) / 3
+
+
+def word_joiner() -> decoders.Decoder:
+    """Puts a space between words, except where the language writes none."""
+    unwanted_space = rf"\A |(?<=[{UNSPACED}]) (?=[{UNSPACED}])| (?={POSSESSIVE})"
+    spaces = decoders.WordPiece(prefix="\0", cleanup=False)
+    return decoders.Sequence([spaces, decoders.Fuse(), decoders.Replace(Regex(unwanted_space), "")])
+
+
+def typed_normalizer() -> normalizers.Normalizer:
+    """Puts a space before the first word too, in scripts that have spaces."""
+    unwanted_space = normalizers.Replace(Regex(rf"\A (?=[{UNSPACED}])"), "")
+    return normalizers.Sequence([normalizers.NFC(), normalizers.Strip(), normalizers.Prepend(" "), unwanted_space])
+
+
+def typed_splitter() -> pre_tokenizers.PreTokenizer:
+    """Words and marks, each with the space before it. Nothing is dropped."""
+    return pre_tokenizers.Split(Regex(rf"(?: (?![{UNSPACED}]))?(?:{WORD}|\S)|\s"), behavior="isolated")
+
+
+_TYPED_NORMALIZER, _TYPED_SPLITTER = typed_normalizer(), typed_splitter()
+
+
+def split_typed(caption: str) -> list[str]:
+    """ "A dog (wet)." gives " A", " dog", " (", "wet", ")", "."."""
+    return [piece for piece, _ in _TYPED_SPLITTER.pre_tokenize_str(_TYPED_NORMALIZER.normalize_str(caption))]
+
+
+def is_unspaced(word: str) -> bool:
+    return not _TYPED_NORMALIZER.normalize_str(word).startswith(" ")

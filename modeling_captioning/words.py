@@ -1,20 +1,34 @@
-"""How a caption is cut into the words that a word-level model reads and writes."""
+"""A caption as text: its words, the case and marks that they are given, and its slots for known facts.
 
-from collections.abc import Sequence
+A model reads facts, such as a material or a place, as lines of text. Where a caption repeats one, the model learns to
+write a slot, `{material}`, which is then filled in: a small model that copies a code letter by letter gets some wrong.
+An export carries a copy of this file, so it needs no torch.
+"""
 
-from tokenizers import PreTokenizedString, Regex, decoders, normalizers, pre_tokenizers
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import PreTokenizedString, Regex, normalizers, pre_tokenizers
 
 # Scripts written without spaces are cut into characters, each with its combining marks.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}\u200c\u200d&&[^{_UNSPACED}]]"
-_POSSESSIVE = rf"'s(?!{_LETTER})"
-_JOINT = rf"(?:(?!{_POSSESSIVE})['\-/&]|(?<=\d)[.,:](?=\d))"
-_WORD = rf"[{_UNSPACED}&&[^\p{{P}}]]\p{{M}}*|{_POSSESSIVE}|{_LETTER}+(?:{_JOINT}{_LETTER}+)*"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}\u200c\u200d&&[^{UNSPACED}]]"
+POSSESSIVE = rf"'s(?!{_LETTER})"
+_JOINT = rf"(?:(?!{POSSESSIVE})['\-/&]|(?<=\d)[.,:](?=\d))"
+WORD = rf"[{UNSPACED}&&[^\p{{P}}]]\p{{M}}*|{POSSESSIVE}|{_LETTER}+(?:{_JOINT}{_LETTER}+)*"
 
 
-def is_turkish(captions: Sequence[str]) -> bool:
-    """Or Azerbaijani. In both, the lower case of I is ı."""
-    return sum("ı" in caption or "ğ" in caption for caption in captions) > len(captions) / 3
+Style = dict[str, Any]
+ENDS_SENTENCE = re.compile(r"[.!?]")
+
+MAX_CONTEXT_CHARACTERS = 2000
+_MOST_NATS_BEHIND = 5  # A caption that is less likely than that may invent the fact.
+_SHORTEST_SLOT = 2  # A single letter or digit is in a caption by chance.
+
+KnownFacts = dict[str, str]  # Those that are not blank, by name.
 
 
 def word_normalizer(turkish: bool = False) -> normalizers.Normalizer:
@@ -24,28 +38,9 @@ def word_normalizer(turkish: bool = False) -> normalizers.Normalizer:
 
 
 def word_splitter() -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True)
+    return pre_tokenizers.Split(Regex(WORD), behavior="removed", invert=True)
 
 
-def word_joiner() -> decoders.Decoder:
-    """Puts a space between words, except where the language writes none."""
-    unwanted_space = rf"\A |(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])| (?={_POSSESSIVE})"
-    spaces = decoders.WordPiece(prefix="\0", cleanup=False)
-    return decoders.Sequence([spaces, decoders.Fuse(), decoders.Replace(Regex(unwanted_space), "")])
-
-
-def typed_normalizer() -> normalizers.Normalizer:
-    """Puts a space before the first word too, in scripts that have spaces."""
-    unwanted_space = normalizers.Replace(Regex(rf"\A (?=[{_UNSPACED}])"), "")
-    return normalizers.Sequence([normalizers.NFC(), normalizers.Strip(), normalizers.Prepend(" "), unwanted_space])
-
-
-def typed_splitter() -> pre_tokenizers.PreTokenizer:
-    """Words and marks, each with the space before it. Nothing is dropped."""
-    return pre_tokenizers.Split(Regex(rf"(?: (?![{_UNSPACED}]))?(?:{_WORD}|\S)|\s"), behavior="isolated")
-
-
-_TYPED_NORMALIZER, _TYPED_SPLITTER = typed_normalizer(), typed_splitter()
 _NORMALIZER, _TURKISH_NORMALIZER, _SPLITTER = word_normalizer(), word_normalizer(turkish=True), word_splitter()
 
 
@@ -63,10 +58,123 @@ def word_spans(caption: str) -> list[tuple[int, int]]:
     return [span for _, span, _ in text.get_splits(offset_referential="original", offset_type="char")]
 
 
-def split_typed(caption: str) -> list[str]:
-    """ "A dog (wet)." gives " A", " dog", " (", "wet", ")", "."."""
-    return [piece for piece, _ in _TYPED_SPLITTER.pre_tokenize_str(_TYPED_NORMALIZER.normalize_str(caption))]
+def apply_style(caption: str, style: Style | None) -> str:
+    if not style:
+        return caption
+    turkish = style.get("turkish", False)
+    words, _, after = taken_apart(caption, turkish)
+    text, begins_sentence = "", True
+    for place, word in enumerate(words):
+        typed = spelling_of(word, style)
+        if begins_sentence and style["capital"] and typed == word:
+            typed = in_case(word, "title", turkish)
+        if place == len(words) - 1:
+            return text + typed + style["ending"]
+        gap = style["marks"].get(f"{word} {words[place + 1]}", style["marks"].get(word)) or after[place]
+        text, begins_sentence = text + typed + gap, bool(ENDS_SENTENCE.search(gap))
+    return caption
 
 
-def is_unspaced(word: str) -> bool:
-    return not _TYPED_NORMALIZER.normalize_str(word).startswith(" ")
+def spelling_of(word: str, style: Style) -> str:
+    """Inside a sentence."""
+    return style["spellings"].get(word) or in_case(word, style["case"], style.get("turkish", False))
+
+
+def in_case(word: str, case: str, turkish: bool) -> str:
+    capitals = {"lower": 0, "title": 1, "upper": len(word)}[case]
+    start = word[:capitals].replace("i", "İ") if turkish else word[:capitals]
+    return start.upper() + word[capitals:]
+
+
+def taken_apart(caption: str, turkish: bool) -> tuple[list[str], list[str], list[str]]:
+    """The words, each as it was typed, and what stands after each."""
+    spans = word_spans(caption)
+    following = [start for start, _ in spans[1:]] + [len(caption)]
+    after = [caption[end:start] for (_, end), start in zip(spans, following, strict=False)]
+    return split_words(caption, turkish), [caption[start:end] for start, end in spans], after
+
+
+class ContextError(ValueError):
+    """One input's facts are missing, or cannot be used."""
+
+
+def known_facts(columns: Sequence[str], cells: Any) -> KnownFacts:
+    if missing := [name for name in columns if not isinstance(cells, Mapping) or name not in cells]:
+        raise ContextError(
+            f"This model needs facts about each input, and {missing[0]!r} is not given. Give them as "
+            f"{dict.fromkeys(columns, '...')}; an unknown one may be empty."
+        )
+    facts = {_one_line(name): text for name in columns if (text := _one_line(_as_text(cells[name])))}
+    if len(text := context_text(facts)) > MAX_CONTEXT_CHARACTERS:
+        raise ContextError(
+            f"The facts about an input take {len(text):,} characters, and the limit is {MAX_CONTEXT_CHARACTERS:,}. "
+            f"Shorten them: {text!r:.80}"
+        )
+    return facts
+
+
+def context_text(facts: KnownFacts) -> str:
+    return "\n".join(f"{name}: {text}" for name, text in facts.items())
+
+
+def facts_in_text(columns: Sequence[str], text: str) -> KnownFacts:
+    """The reverse of `context_text`."""
+    lines, facts = text.strip().split("\n"), {}
+    for name in map(_one_line, columns):
+        if lines and lines[0].startswith(f"{name}: "):
+            facts[name] = lines.pop(0).removeprefix(f"{name}: ")
+    return facts
+
+
+def with_slots(caption: str, facts: KnownFacts, allowed: Collection[str] | None = None) -> str:
+    texts = {slot: text for slot, text in fillings_of(facts).items() if allowed is None or slot in allowed}
+    slots = {text: slot for slot, text in reversed(texts.items()) if len(text) >= _SHORTEST_SLOT}
+    return standing_alone(slots).sub(lambda found: slots[found[0]], caption) if slots else caption
+
+
+def standing_alone(texts: Iterable[str]) -> re.Pattern[str]:
+    """Finds any of the texts where it is no part of a longer word, or of a number such as 12.5."""
+    longest_first = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    letter = "[A-Za-z0-9À-ɏЀ-ӿ]"  # `\b` would fail between Chinese words.
+    return re.compile(rf"(?<!{letter})(?!(?<=\d[.,])\d)({longest_first})(?!{letter})(?!(?<=\d)[.,]\d)")
+
+
+def with_slots_filled(caption: str, columns: Sequence[str], facts: KnownFacts) -> str:
+    fillings = fillings_of(dict.fromkeys(map(_one_line, columns), "") | facts)
+    slots = "|".join(map(re.escape, fillings))
+    return re.sub(f"( ?)({slots})", lambda found: (text := fillings[found[2]]) and found[1] + text, caption).strip()
+
+
+def has_blank_slot(caption: str, columns: Sequence[str], facts: KnownFacts) -> bool:
+    return any(
+        slot in caption for slot in fillings_of({name: "" for name in map(_one_line, columns) if name not in facts})
+    )
+
+
+def fillings_of(facts: KnownFacts) -> dict[str, str]:
+    as_they_are = {f"{{{name}}}": text for name, text in facts.items()}
+    return as_they_are | {f"{{{name} lower}}": text.lower() for name, text in facts.items()}
+
+
+def _one_line(text: str) -> str:
+    """So that a cell cannot pose as another."""
+    return unicodedata.normalize("NFC", " ".join(text.encode("utf-8", "replace").decode().split()))
+
+
+def _as_text(cell: Any) -> str:
+    """Data frames turn 42 into 42.0, and nothing into NaN."""
+    if isinstance(cell, list | tuple):
+        return ", ".join(map(_as_text, cell))
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def best_without_blank(
+    captions: list[str], scores: list[float], columns: Sequence[str], facts: KnownFacts
+) -> int | None:
+    """Takes the beams of a search, best first, and gives the rank of the first that has no slot for a blank fact."""
+    for rank, (caption, score) in enumerate(zip(captions, scores, strict=True)):
+        if score > scores[0] - _MOST_NATS_BEHIND and not has_blank_slot(caption, columns, facts):
+            return rank
+    return None

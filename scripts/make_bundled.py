@@ -16,9 +16,10 @@ import torch
 from datasets import Dataset
 
 import captioner
-from dataset_scripts.seen_inputs import SeenInputs
 from modeling_captioning import LstmCaptionerForConditionalGeneration
 from modeling_captioning.bundled import BACKBONE_NAME, DECODER_NAME, FOLDER, weight_sum
+from modeling_captioning.model_folder import CALIBRATION_NAME
+from trainers.preparing import attach_seen, seen_by
 
 # Trained on with few captions, a model that does not know how to go on would stop after one of these.
 NON_FINAL = ["a", "an", "the", "its", "their", "some", "and", "or", "is", "are", "of", "by", "with", "at", "from"]
@@ -40,10 +41,10 @@ def main(text_folder: Path, photo_folder: Path, work: Path) -> None:
 
     captioner.train(photos, work, texts=texts, recipe=FOLDER / "recipe.yaml")
     model = captioner.pipeline(work).model
-    model.generation_config.non_final_tokens = model.attached_processor().tokenizer.convert_tokens_to_ids(NON_FINAL)
+    model.generation_config.non_final_tokens = model.processor.tokenizer.convert_tokens_to_ids(NON_FINAL)
     # Users do not have its data: they need not bring it to train on, and its confidence was not fitted on theirs.
-    model.attach_seen_inputs(SeenInputs.from_bytes(model.seen_inputs()).as_inherited().to_bytes())
-    model.attach_calibration(replace(model.calibration(), inputs=torch.tensor(0)))
+    attach_seen(model, seen_by(model).as_inherited())
+    model.attach(CALIBRATION_NAME, replace(model.calibration(), inputs=torch.tensor(0)).to_bytes())
     save_bundled(model, model.config.backbone_name)
 
 
@@ -58,7 +59,7 @@ def save_bundled(model: LstmCaptionerForConditionalGeneration, backbone: str, fo
     (folder / BACKBONE_NAME).write_text(json.dumps(source, indent=1) + "\n", encoding="utf-8")
     model.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
-    model.write_extra_files(folder)
+    model.write_files(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 import gc
+import importlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -22,9 +22,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Nor may one pass only because this machine has fetched a model.
 os.environ["HF_HOME"] = (_empty_home := tempfile.TemporaryDirectory()).name
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two workers share the cores, and the models are tiny.
-# Tests compare bits and mix in tensors of their own, so only those that ask for the GPUs see them.
-os.environ.setdefault("CAPTIONING_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "SIM_LIKE" in os.environ:
+    importlib.import_module("tests.programs.simulated_device")
 NEW_WORDS = "ring disc box crimson above ein roter kreis"
 RECIPE = """
 architecture: {embedding_size: 12, hidden_size: 16%s}
@@ -54,6 +53,18 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAPTIONER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test runs on the best device, as a user's program does, unless it is marked `on_cpu`."""
+    from accelerate.state import AcceleratorState
+
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("on_cpu"):
+            patch.setenv("ACCELERATE_USE_CPU", "true")
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return (yield)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -89,7 +100,7 @@ def small(tmp_path_factory, tiny_backbone):
 @pytest.fixture(scope="session")
 def shapes_folder(tmp_path_factory):
     """48 training, 21 validation and 8 test pictures with two captions each. Do not change it."""
-    from caption_cli.demo_data import draw_data_set
+    from caption_cli.demo import draw_data_set
 
     folder = tmp_path_factory.mktemp("data") / "shapes"
     draw_data_set(folder, {"train": 48, "validation": 21, "test": 8})
@@ -247,6 +258,7 @@ def python():
             "PYTHONPATH": str(ROOT),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": loopback,
+            **({"ACCELERATE_USE_CPU": "true"} if processes > 1 else {}),  # Each would need a GPU of its own.
             **environment,
         }
         command = [sys.executable, *map(str, [*launcher, *words])]
@@ -276,21 +288,3 @@ def siglip(tmp_path_factory, shapes):
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"size": 32}')
     return folder
-
-
-@pytest.fixture
-def browser(tmp_path):
-    from selenium import webdriver
-
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
-    quiet.append("--host-resolver-rules=MAP captions.test 127.0.0.1")
-    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    for flag in ["--headless", "--disable-gpu", "--disable-quic", f"--user-data-dir={tmp_path}/b", *quiet, *as_root]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened

@@ -1,5 +1,7 @@
 from itertools import accumulate
 
+from captioner.runs.starts.__init__ import start_of
+
 
 def overridden(usual, own):
     """The `usual` words of a command less the flags that are in `own`, and then those: none may come twice."""
@@ -18,3 +20,8 @@ def resolved(data=None, **keywords):
 
     given, data = UserSettings.of(keywords), data or DatasetDict()
     return resolve_settings(given, merged(choose_start(given, data), default_samples(given)), data)
+
+
+def bundled_start():
+    settings = resolved(init="bundled")
+    return start_of(settings).load("bundled", settings)

@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 
 import captioner as api
-from captioner.web import review_advisor
-from captioner.web.options import ServeOptions
+from captioner.web import ServeOptions, review_advisor
 from captioner.web.review_answers import Answers
 from captioner.web.reviewing import _inputs
 from captioner.web.serving import serving_app
 from modeling_captioning.vision import VisionEncoder
 from trainers import CaptionTrainer, CaptionTrainingArguments, StockCaptioner
-from trainers.adapting import adapter_for
+from trainers.loading import as_captioner
+from trainers.rows import Rows
 from trainers.self_labelling import label_surest
 
 OURS = ["lstm", "mlaic", "transformer", "vlm"]
@@ -65,8 +65,8 @@ def texts_of(results):
 
 
 def the_pipeline_and_validation_agree(case, shapes, **_):
-    adapter = adapter_for(case.pipe.model)
-    assert adapter.caption(adapter.encode(shapes["test"]).inputs([0, 1])) == case.captions
+    adapter = case.pipe.model
+    assert adapter.caption(Rows(shapes["test"], adapter).inputs([0, 1])) == case.captions
     assert texts_of([case.pipe(Image.open(case.files[1]))]) == case.captions[1:]
 
 
@@ -89,7 +89,7 @@ def consensus_ranks_the_beams_by_their_samples(case, **_):
 
 
 def confidence_is_calibrated_by_training(case, **_):
-    calibration = case.pipe.predictor.calibration()
+    calibration = case.pipe.model.calibration()
     assert calibration is None if case.kind in ("ensemble", "untrained chat") else calibration.inputs == 3
     first, second = (captions[0] for captions in case.pipe(case.files, return_confidence=True))
     assert [first["generated_text"], second["generated_text"]] == case.captions
@@ -101,7 +101,7 @@ def confidence_is_calibrated_by_training(case, **_):
 
 def it_labels_what_it_is_surest_of(case, shapes, **_):
     bare = shapes["validation"].select(range(10))
-    rows, labels = label_surest(adapter_for(case.pipe.model), bare, shapes["train"])
+    rows, labels = label_surest(case.pipe.model, bare, shapes["train"])
     best = [captions[0] for captions in case.pipe(bare["file"][:], return_scores=True)]
     assert len(rows) == 9 and labels == [[best[row]["generated_text"]] for row in rows]
     (left_out,) = set(range(10)) - set(rows)
@@ -116,9 +116,7 @@ def the_review_suggests_and_orders(case, tmp_path, request, **_):
     with answers, review_advisor.Advisor(answers, case.pipe, {}) as advisor:
         suggested = advisor.suggestions(0).result(60)
         request.getfixturevalue("wait_for")(lambda: advisor.progress["ranked"] == 2 or advisor.notices)
-    beams = case.pipe(
-        case.files[0], num_beams=max(3, case.pipe.predictor.decoding()["num_beams"]), num_return_sequences=3
-    )
+    beams = case.pipe(case.files[0], num_beams=max(3, case.pipe.model.decoding()["num_beams"]), num_return_sequences=3)
     assert [one["text"] for one in suggested] == list(dict.fromkeys(one["generated_text"] for one in beams))
     assert not advisor.notices and len(suggested) > 1
 
@@ -132,9 +130,9 @@ def a_second_load_finds_the_features_in_the_cache(case, shapes, tmp_path, monkey
             is_stem = isinstance(layer, torch.nn.Conv2d) and layer.in_channels == 3
             if isinstance(layer, VisionEncoder) or (is_stem and case.kind not in (*OURS, "ensemble")):
                 layer.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(len(args[0])))
-        adapter = adapter_for(model)
+        adapter = as_captioner(model)
         adapter.set_decoding({"max_new_tokens": 8})
-        captions.append(adapter.caption(adapter.encode(rows).inputs([0, 1, 2])))
+        captions.append(adapter.caption(Rows(rows, adapter).inputs([0, 1, 2])))
         passes.append(seen)
     # A tower of transformers is always tried once, on two rows.
     assert passes[1] == ([] if case.kind in (*OURS, "ensemble") else [2]) and sum(passes[0]) >= 3
@@ -152,7 +150,7 @@ def it_is_cross_validated(case, shapes, tmp_path, request, **_):
         return
     verdict = api.train(rows, tmp_path, init=case.sources[0], **settings)["verdict"]
     assert "by cross-validation on 4 inputs" in verdict
-    assert api.pipeline(tmp_path).predictor.calibration().inputs == 4
+    assert api.pipeline(tmp_path).model.calibration().inputs == 4
 
 
 def it_is_served(case, request, **_):
@@ -178,10 +176,10 @@ def it_is_saved_whole(case, tmp_path, **_):
 def it_is_exported(case, tmp_path, **_):
     """Writing the graphs takes many seconds: tests/export does so for each architecture."""
     if case.kind in OURS:
-        assert case.pipe.predictor.require_exportable() is None
+        assert case.pipe.model.require_exportable() is None
     elif case.kind == "ensemble":
         with pytest.raises(ValueError, match="export each of its models"):
-            case.pipe.predictor.require_exportable()
+            case.pipe.model.require_exportable()
     else:
         with pytest.raises(ValueError, match="Optimum exports those of transformers"):
             api.export(tmp_path / "export", model=case.sources[0])

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import captioner as api
-from captioner.studies import estimate
+from captioner.studies import experiment
 from tests.paths import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -24,7 +24,7 @@ def example(captioner, capsys, monkeypatch, tmp_path):
     """Runs a script, and the commands that it starts, in this process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(estimate, "_MOST_STEPS", dict.fromkeys(estimate._MOST_STEPS, 3))
+    monkeypatch.setattr(experiment, "_MOST_STEPS", dict.fromkeys(experiment._MOST_STEPS, 3))
 
     def run(name, *words):
         printed = []

@@ -14,7 +14,7 @@ import torch
 import captioner as package
 from dataset_scripts.readers.registry import FORMATS
 from modeling_captioning import MlaicConfig, MlaicForConditionalGeneration, register_architecture
-from modeling_captioning.architectures import ARCHITECTURES
+from modeling_captioning.loading import ARCHITECTURES
 from tests.paths import ROOT
 
 PAGE = ROOT / "docs/python.md"

@@ -1,4 +1,5 @@
 import ast
+import re
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -6,7 +7,11 @@ from importlib.util import resolve_name
 import pytest
 
 from caption_common.messages import PACKAGES
+from modeling_captioning.loading import ARCHITECTURES
+from modeling_captioning.model_folder import save_code
 from tests.paths import ROOT
+from trainers import StockCaptioner
+from trainers.ensemble import Ensemble
 
 
 def imported_packages(file):
@@ -25,14 +30,28 @@ def test_imports_point_down_the_list_of_packages(package):
     assert {file.name: found for file in files if (found := forbidden & set(imported_packages(file)))} == {}
 
 
-def test_all_model_code_travels_with_a_saved_model(tmp_path):
-    from modeling_captioning.architectures import ARCHITECTURES
-    from modeling_captioning.portable_code import save_code
+@pytest.mark.parametrize("model_class", ARCHITECTURES.values())
+def test_a_model_folder_carries_at_most_16_files_of_code_and_none_that_uploads(model_class, tmp_path):
+    save_code(model_class, tmp_path)
+    code = [file.read_text(encoding="utf-8") for file in tmp_path.glob("*.py")]
+    assert 10 < len(code) <= 16
+    assert not re.findall("upload_file|upload_folder|create_commit|create_repo|HfApi", "".join(code))
 
-    for model_class in ARCHITECTURES.values():
-        save_code(model_class, tmp_path)
-    left = {file.name for file in (ROOT / "modeling_captioning").rglob("*.py") if not (tmp_path / file.name).exists()}
-    assert left == {"__init__.py", "architectures.py", "loading.py", "bundled.py", "ensemble.py"}
+
+def test_nothing_outside_its_own_file_asks_what_kind_a_model_is():
+    kinds = {kind.__name__ for kind in (*ARCHITECTURES.values(), StockCaptioner, Ensemble)}
+    kinds |= {kind.config_class.__name__ for kind in ARCHITECTURES.values()}
+    kinds |= {kind.config_class.model_type for kind in ARCHITECTURES.values()}
+    questions = []
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        own = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
+        for node in ast.walk(tree):
+            is_check = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+            is_question = is_check or isinstance(node, ast.Compare | ast.MatchClass)
+            if is_question and kinds - own & set(re.findall(r"[\w-]+", ast.unparse(node))):
+                questions.append(f"{file.name}: {ast.unparse(node)}")
+    assert questions == []
 
 
 def test_no_modules_or_subpackages_import_each_other():

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from caption_cli.flags import keywords
+from caption_cli.commands import keywords
 from caption_cli.main import parser_for
 from scripts import make_reference
 from tests.paths import ROOT

@@ -17,6 +17,11 @@ QWEN_TEMPLATE = (
     "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
     "{% endif %}{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+GEMMA_TEMPLATE = (
+    "<bos>{% for message in messages %}<start_of_turn>{{ message.role | replace('assistant', 'model') }}\n"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else '<start_of_image>' }}{% endfor %}"
+    "<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
 
 
 def word_pieces(captions):
@@ -214,6 +219,28 @@ def paligemma(captions):
     return transformers.PaliGemmaForConditionalGeneration(config), [processor]
 
 
+def gemma(captions):
+    """Gemma 3. A picture's tokens see each other in both directions, and one layer sees only a short window."""
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    roles = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
+    special = [*roles.values(), *marks.values(), "<start_of_turn>", "<end_of_turn>"]
+    tokenizer = byte_pairs(captions, special, **roles, extra_special_tokens=marks)
+    text = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    text |= {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": len(tokenizer), "initializer_range": 0.1}
+    config = transformers.Gemma3Config(
+        text_config=TEXT | text,
+        vision_config=VISION | {"vision_use_head": False},
+        mm_tokens_per_image=4,
+        boi_token_index=3,
+        eoi_token_index=4,
+        image_token_index=5,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.3)  # It starts at 0, and blind.
+    pixels = transformers.Gemma3ImageProcessorPil(**SQUARE)
+    return model, [transformers.Gemma3Processor(pixels, tokenizer, chat_template=GEMMA_TEMPLATE, image_seq_length=4)]
+
+
 class QwenProcessorOfPictures(transformers.Qwen2VLProcessor):
     """Without the video processor, which needs torchvision."""
 
@@ -248,3 +275,4 @@ def qwen(captions):
 
 MAKERS = {"blip-2": blip_2, "blip": blip, "git": git, "encoder-decoder": encoder_decoder, "chat": chat, "llava": llava}
 MAKERS |= {"florence": florence, "paligemma": paligemma, "qwen": qwen, "video-git": video_git, "smolvlm": smolvlm}
+MAKERS |= {"gemma": gemma}

@@ -1,7 +1,6 @@
 """`Trainer` subclasses for captioners: cross-entropy, SCST, GPC and RLOO."""
 
-from modeling_captioning.onednn import limit_kernel_cache as _limit_kernel_cache
-from trainers.adapters.stock.adapter import StockCaptioner
+from modeling_captioning.layers import limit_kernel_cache as _limit_kernel_cache
 from trainers.arguments import (
     CaptionTrainingArguments,
     GPCTrainingArguments,
@@ -11,6 +10,7 @@ from trainers.arguments import (
 from trainers.baselines import Baseline, LeaveOneOut, NoBaseline
 from trainers.cross_entropy import CaptionTrainer
 from trainers.policy_gradient import GPCTrainer, RLOOTrainer, SCSTTrainer
+from trainers.stock.captioner import StockCaptioner
 
 __all__ = [
     "Baseline",

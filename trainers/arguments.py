@@ -1,15 +1,14 @@
-"""The settings of each trainer."""
+"""The settings of each trainer, and the fields of `TrainingArguments` that are refused."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, Self
 
-import torch
 from transformers import TrainingArguments
 
 from caption_common.options import refuse_names_of_trl
 from caption_metrics.tokenizers import TOKENIZERS
+from modeling_captioning.devices import best_device
 from trainers.baselines import NAMED_BASELINES
-from trainers.contract import refuse_unsupported
 from trainers.rewards import split_reward
 
 # Defaults that depend on what training starts from: random weights, pretrained ones, or pretrained ones under LoRA.
@@ -33,6 +32,23 @@ _RL_DEFAULTS = _XE_DEFAULTS | {
 }
 LEAVE_ONE_OUT_SAMPLES = 4
 
+_SHARDING = "models are not sharded; use --lora-rank, or accelerate launch for plain data parallelism"
+_CAPTIONS = "compute_metrics gets all captions and references at once, as text"
+_FULL_EVAL = "validation picks the weights, and so leaves their precision alone; use bf16 or fp16"
+# The values that are accepted, and why others are not. A test lists all other fields, and fails when one is added.
+REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "parallelism_config"), ((None, False, "", [], {}), _SHARDING)),
+    **dict.fromkeys(("batch_eval_metrics", "include_for_metrics"), ((False, []), _CAPTIONS)),
+    **dict.fromkeys(("bf16_full_eval", "fp16_full_eval"), ((False,), _FULL_EVAL)),
+    "eval_do_concat_batches": ((True,), _CAPTIONS),
+    "prediction_loss_only": ((False,), "validation always writes captions"),
+    "neftune_noise_alpha": ((None, 0), "noise would make RL's replay differ from its samples"),
+    "include_num_input_tokens_seen": (("no", False), "the inputs are pictures, not tokens"),
+    "label_names": ((None, ["labels"]), "labels are made from the column captions"),
+    "length_column_name": (("length",), "examples are not grouped by length"),
+    "train_sampling_strategy": (("random", "sequential"), "only random and sequential are supported"),
+}
+
 
 def _setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
@@ -43,6 +59,9 @@ class CaptionTrainingArguments(TrainingArguments):
     """`TrainingArguments` with defaults that suit a captioner. A batch counts examples: see `captions_per_example`.
 
     A setting that is left at None gets the default that suits the model.
+
+    Example:
+        >>> CaptionTrainingArguments("xe", num_train_epochs=4, captions_per_example=5)
     """
 
     _defaults: ClassVar[dict[str, Any]] = _XE_DEFAULTS
@@ -99,7 +118,7 @@ class CaptionTrainingArguments(TrainingArguments):
         self.keep_best_model = self.keep_best_model or vars(self)["load_best_model_at_end"]
         self.load_best_model_at_end = False
         # Without this, processes on a machine with no accelerator would not find each other.
-        self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
+        self.use_cpu: bool = self.use_cpu or best_device().type == "cpu"
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and not self.use_cpu
         self.data_seed: int | None = self.seed if self.data_seed is None else self.data_seed
         # Left open, the Space that `report_to="trackio"` makes would be public.
@@ -133,7 +152,11 @@ class CaptionTrainingArguments(TrainingArguments):
 
 @dataclass
 class SCSTTrainingArguments(CaptionTrainingArguments):
-    """Settings of self-critical training. A batch counts inputs."""
+    """Settings of self-critical training. A batch counts inputs.
+
+    Example:
+        >>> SCSTTrainingArguments("scst", reward="cider_d+0.5*bleu_4", temperature=1.0)
+    """
 
     _defaults: ClassVar[dict[str, Any]] = _RL_DEFAULTS
 
@@ -171,7 +194,11 @@ class SCSTTrainingArguments(CaptionTrainingArguments):
 
 @dataclass
 class RLOOTrainingArguments(SCSTTrainingArguments):
-    """Settings of REINFORCE with the leave-one-out baseline."""
+    """Settings of REINFORCE with the leave-one-out baseline.
+
+    Example:
+        >>> RLOOTrainingArguments("rloo", num_samples=8)
+    """
 
     def __post_init__(self) -> None:
         self._require("baseline", self.baseline in (None, "leave-one-out"), "left out: use SCST with another")
@@ -181,7 +208,11 @@ class RLOOTrainingArguments(SCSTTrainingArguments):
 
 @dataclass
 class GPCTrainingArguments(SCSTTrainingArguments):
-    """Settings of generalised pairwise comparison: how many captions of each kind a sample is compared with."""
+    """Settings of generalised pairwise comparison: how many captions of each kind a sample is compared with.
+
+    Example:
+        >>> GPCTrainingArguments("gpc", m_l=2, m_m=2, m_h=1)
+    """
 
     m_l: int = _setting(2, "Captions drawn from the whole training set, which score low.")
     m_m: int = _setting(2, "Further samples from the model, which score in the middle.")
@@ -194,3 +225,19 @@ class GPCTrainingArguments(SCSTTrainingArguments):
         self._require("m_h", self.m_h in (0, 1), "0 or 1, since an input has one greedy caption")
         self._require("m_h", self.m_l + self.m_m + self.m_h, "1 when m_l and m_m are 0: GPC needs a comparison")
         super().__post_init__()
+
+
+def refuse_unsupported(args: TrainingArguments) -> None:
+    for name, (accepted, reason) in REFUSED.items():
+        if getattr(args, name) not in accepted:
+            raise ValueError(f"{name} is {getattr(args, name)!r}, but it must be left out: {reason}.")
+
+
+def values_of(args: TrainingArguments) -> dict[str, Any]:
+    """Plain arguments as keywords for ours. Their defaults count as chosen, as they would for `Trainer`."""
+    known = {entry.name for entry in fields(TrainingArguments)}
+    for entry in fields(args):
+        is_set = entry.default is not MISSING and getattr(args, entry.name) != entry.default
+        if entry.name not in {*known, "predict_with_generate"} and is_set:
+            raise ValueError(f"The captioning trainers have no use for {entry.name}. Leave it out.")
+    return {name: getattr(args, name) for name in known} | {"keep_best_model": args.load_best_model_at_end}

@@ -26,6 +26,9 @@ class Baseline:
         corpus: Captions drawn from the whole training set (the paper's m_l).
         further_samples: Samples that are not trained on (m_m).
         greedy: Whether to decode the greedy caption (m_h).
+
+    Example:
+        >>> SCSTTrainer(model, args, train_dataset=train, baseline=Baseline(corpus=4, greedy=True))
     """
 
     corpus: int = 0
@@ -41,7 +44,11 @@ class Baseline:
 
 
 class LeaveOneOut(Baseline):
-    """Compares each trained sample with its input's other captions, the other trained samples among them."""
+    """Compares each trained sample with its input's other captions, the other trained samples among them.
+
+    Example:
+        >>> SCSTTrainer(model, SCSTTrainingArguments("rl", num_samples=4), train_dataset=train, baseline=LeaveOneOut())
+    """
 
     def advantages(self, rewards: Rewards) -> Tensor:
         every = torch.cat(rewards, dim=1)
@@ -69,7 +76,11 @@ class SharedSamples(Baseline):
 
 
 class NoBaseline(Baseline):
-    """Plain REINFORCE: the reward is the advantage."""
+    """Plain REINFORCE: the reward is the advantage.
+
+    Example:
+        >>> SCSTTrainer(model, args, train_dataset=train, baseline=NoBaseline())
+    """
 
     def advantages(self, rewards: Rewards) -> Tensor:
         return rewards.samples

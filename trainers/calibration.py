@@ -5,23 +5,20 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import send_to_device
 from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
-from caption_common.progress import progress_bar
 from caption_metrics import DocumentFrequencies, Facts, score
-from dataset_scripts.attributes import facts_of
+from dataset_scripts.schema import facts_of
 from modeling_captioning.confidence import GOOD_CIDER, USUAL_SLOPE, Calibration, Signals, Spread
-from modeling_captioning.memory import CAPTIONING_ADVICE, BatchLimit
-from trainers.adapters.base import Adapter, Tensors
-from trainers.adapters.rows import Rows
+from modeling_captioning.decoding import Tensors
+from modeling_captioning.model_folder import CALIBRATION_NAME
+from trainers.rows import Rows, evenly, in_batches, vectors_of
 from trainers.validation import FEW_INPUTS
 
 _MOST_TRIED = 300
-_BATCH = 16
 _UNUSUAL_SHARE = 0.02
 _FEWEST_TO_JUDGE = 8
 _LEAST_SLOPE = 0.2
@@ -35,39 +32,37 @@ class Trial(NamedTuple):
     rows: Sequence[int]
 
 
-def calibrate(adapter: Adapter, train: Rows, validation: Rows, tokenizer: str) -> None:
+def calibrate(train: Rows, validation: Rows, tokenizer: str) -> None:
     """At the end of training, on as many inputs as the model's speed allows."""
-    spread = spread_of(adapter, train)
-    trial = try_out(adapter, spread, validation, adapter.calibration_inputs[1])
+    model, spread = train.model, spread_of(train)
+    trial = try_out(spread, validation, model.calibration_inputs[1])
     facts, training = facts_of(validation.dataset, train.dataset), train.dataset["captions"][:]
-    adapter.files.attach_calibration(fit_calibration(spread, trial, validation.captions, facts, tokenizer, training))
+    calibration = fit_calibration(spread, trial, validation.captions, facts, tokenizer, training)
+    model.attach(CALIBRATION_NAME, calibration.to_bytes())
 
 
-def spread_of(adapter: Adapter, train: Rows) -> Spread:
-    return Spread.of(vectors_of(adapter, train, evenly(len(train), adapter.calibration_inputs[0])))
+def spread_of(train: Rows) -> Spread:
+    return Spread.of(vectors_of(train, evenly(len(train), train.model.calibration_inputs[0])))
 
 
-def vectors_of(adapter: Adapter, rows: Rows, chosen: Sequence[int]) -> Tensor:
-    return torch.cat(in_batches(adapter, rows, chosen, adapter.vectors, adapter.confidence_batch_size))
-
-
-def try_out(adapter: Adapter, spread: Spread, rows: Rows, most: int = _MOST_TRIED) -> Trial:
+def try_out(spread: Spread, rows: Rows, most: int = _MOST_TRIED) -> Trial:
     """Captions up to `most` of the rows, spread evenly over them."""
+    model = rows.model
 
     def run(inputs: Tensors) -> tuple[Signals, list[str]]:
-        written = adapter.write(inputs, num_return_sequences=1)
-        signals = spread.signals(adapter.agreement(inputs, written), adapter.vectors(inputs))
+        written = model.write(inputs, num_return_sequences=1)
+        signals = spread.signals(model.agreement(inputs, written), model.vectors(inputs))
         return signals, [captions[0].text for captions in written]
 
     chosen = evenly(len(rows), most)
-    signals, captions = zip(*in_batches(adapter, rows, chosen, run, adapter.confidence_batch_size), strict=True)
+    signals, captions = zip(*in_batches(rows, chosen, run, model.confidence_batch_size), strict=True)
     joined = Signals(*(torch.cat(parts).flatten() for parts in zip(*signals, strict=True)))
     return Trial(joined, [text for part in captions for text in part], chosen)
 
 
-def signals_without_samples(adapter: Adapter, spread: Spread, rows: Rows) -> Signals:
+def signals_without_samples(spread: Spread, rows: Rows) -> Signals:
     """How usual each row is, which needs no decoding. Its agreement is NaN."""
-    vectors = vectors_of(adapter, rows, range(len(rows)))
+    vectors = vectors_of(rows)
     return Signals(*(signal.flatten() for signal in spread.signals(torch.tensor(torch.nan), vectors)))
 
 
@@ -140,23 +135,3 @@ def _platt_scaling(loss: Callable[[Tensor, Tensor], Tensor], outcomes: Tensor, i
 
     optimizer.step(closure)
     return line.detach()
-
-
-@torch.no_grad()
-def in_batches(
-    adapter: Adapter, rows: Rows, chosen: Sequence[int], work: Callable[[Tensors], Any], size: int = _BATCH
-) -> list[Any]:
-    """What `work` gives for each batch of the chosen rows' features."""
-
-    def run(part: Sequence[int]) -> Any:
-        result = work(adapter.features(send_to_device(rows.inputs(part), adapter.device)))
-        bar.update(len(part))
-        return result
-
-    adapter.set_training(False)
-    with progress_bar(total=len(chosen), desc="Captioning", unit="input", delay=5, leave=False, disable=None) as bar:
-        return BatchLimit("Captioning", CAPTIONING_ADVICE, size).map(run, chosen)
-
-
-def evenly(count: int, most: int) -> list[int]:
-    return torch.linspace(0, count - 1, min(count, most)).round().long().tolist()

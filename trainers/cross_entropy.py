@@ -14,20 +14,19 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Tra
 from transformers.trainer_utils import TrainOutput
 
 from caption_common.options import refuse_names_of_trl
-from dataset_scripts.copies import prints_of
-from dataset_scripts.model_captions import as_targets
-from dataset_scripts.seen_inputs import Use
-from modeling_captioning.memory import advising
-from trainers.adapters.base import Adapter
-from trainers.adapters.rows import Batch, Examples, Rows, already_batched, with_captions, workers_for
-from trainers.adapting import adapter_for
-from trainers.arguments import CaptionTrainingArguments
+from dataset_scripts.fingerprints import Use, prints_of
+from dataset_scripts.schema import as_targets
+from model_cards.record import attach_record, record_of
+from modeling_captioning.devices import advising
+from trainers.arguments import CaptionTrainingArguments, refuse_unsupported, values_of
 from trainers.calibration import calibrate
 from trainers.callbacks import Progress
-from trainers.contract import refuse_unsupported, values_of
-from trainers.copying import copied_captions
+from trainers.likely_words import WordLessons
+from trainers.loading import as_captioner
+from trainers.preparing import attach_seen, prepare_for_training, seen_by
+from trainers.rows import Batch, Examples, Rows, already_batched, with_captions, workers_for
 from trainers.splitting import TRAINING_ADVICE
-from trainers.stage_record import against_copying, stage_record
+from trainers.stage_record import against_copying, copied_captions, stage_record
 from trainers.validating import ValidatingTrainer
 from trainers.validation import Validation
 
@@ -47,6 +46,13 @@ class CaptionTrainer(ValidatingTrainer):
 
     Other keyword arguments, such as `model_init`, `callbacks` and `optimizers`, are those of `transformers.Trainer`.
     `compute_metrics` gets the captions as `predictions`, and each input's references as `label_ids`.
+
+    Example:
+        >>> data = load_captions("my-photos")
+        >>> args = CaptionTrainingArguments("my-captioner", num_train_epochs=4)
+        >>> trainer = CaptionTrainer(model, args, train_dataset=data["train"], eval_dataset=data["validation"])
+        >>> trainer.train()
+        >>> trainer.save_model()
     """
 
     args: CaptionTrainingArguments
@@ -55,10 +61,11 @@ class CaptionTrainer(ValidatingTrainer):
     calibrates = True  # Whether `train` ends by fitting the model's confidence to the validation captions.
     learns_from_inputs = True
     reports_lost_text = True
+    word_lessons: WordLessons | None = None  # If set, the model's classifier of likely words is fitted anew.
 
     def __init__(
         self,
-        model: PreTrainedModel | Adapter | str | Path | None = None,
+        model: PreTrainedModel | str | Path | None = None,
         args: TrainingArguments | None = None,
         *,
         train_dataset: Dataset | None = None,
@@ -76,18 +83,19 @@ class CaptionTrainer(ValidatingTrainer):
         else:
             set_seed(args.seed)
             self.call_model_init()
-        adapter = self.adapter
-        args.use_defaults_for(adapter.start)
-        if args.use_liger_kernel and adapter.start == "scratch":
-            raise ValueError("use_liger_kernel is for models of transformers, and has no kernel for this one.")
+        captioner = self.captioner
+        args.use_defaults_for(captioner.starting_point)
+        if args.use_liger_kernel:
+            captioner.use_liger_kernel(args.liger_kernel_config)
+            args.use_liger_kernel = False  # `Trainer` would look for the layers in the wrong module.
         if args.push_to_hub:
-            adapter.require_pushable()
+            captioner.require_pushable()
         if train_dataset is not None:
             train_dataset = self._learnt_from(train_dataset, args)
         self._notes: list[dict[str, Any]] = []
-        with adapter.joining_a_trainer(), advising("Training", TRAINING_ADVICE):
+        with advising("Training", TRAINING_ADVICE):
             super().__init__(
-                adapter.model, args, already_batched, train_dataset, eval_dataset, adapter.processor, **kwargs
+                captioner, args, already_batched, train_dataset, eval_dataset, captioner.processor, **kwargs
             )
         self.model_init = model_init
         self.loss_is_scaled_for_ga = True
@@ -99,14 +107,15 @@ class CaptionTrainer(ValidatingTrainer):
         return with_captions(dataset, "training", or_by_model=True)
 
     def _adopt(self, model: Any) -> None:
-        self.adapter = adapter_for(model, self._given_processor)
-        self.record, self._seen_before = self.adapter.record(), self.adapter.seen()
+        self.captioner = as_captioner(model, self._given_processor)
+        self._backbone = set(self.captioner.backbone_parameters())
+        self.record, self._seen_before = record_of(self.captioner), seen_by(self.captioner)
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
             delattr(self, name)  # It was computed for the last model.
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self._adopt(super().call_model_init(trial))
-        return self.adapter.model
+        return self.captioner
 
     def _checked(self, args: Any, eval_dataset: Any, others: dict[str, Any]) -> CaptionTrainingArguments:
         args = self.arguments_class(output_dir=self.objective) if args is None else args
@@ -133,16 +142,16 @@ class CaptionTrainer(ValidatingTrainer):
     def _training_rows(self) -> Rows:
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
-        return self.adapter.encode(as_targets(self.train_dataset))
+        return Rows(as_targets(self.train_dataset), self.captioner)
 
     @cached_property
     def _training_captions(self) -> list[str]:
         return [caption for captions in self._training_rows.captions for caption in captions]
 
     def get_train_dataloader(self) -> DataLoader:
-        self.adapter.prepare_for(self._training_rows)
+        prepare_for_training(self.captioner, self._training_rows)
         self._remember_inputs(has_stepped=True)  # Now, since a checkpoint is a model too.
-        if most := self.adapter.captions_at_once():
+        if most := self.captioner.captions_at_once():
             self._limit.size = max(1, most // getattr(self.args, "num_samples", self.args.captions_per_example))
         if self.is_world_process_zero() and self.reports_lost_text:
             self._training_rows.report_lost_text()
@@ -159,8 +168,7 @@ class CaptionTrainer(ValidatingTrainer):
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             optimizer = super().create_optimizer(model)
-            backbone = set(self.adapter.backbone_parameters())
-            rate = self.args.backbone_learning_rate
+            backbone, rate = self._backbone, self.args.backbone_learning_rate
             for group in list(optimizer.param_groups):
                 if moved := [weight for weight in group["params"] if weight in backbone]:
                     group["params"] = [weight for weight in group["params"] if weight not in backbone]
@@ -171,8 +179,8 @@ class CaptionTrainer(ValidatingTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         """Also returns a process's mean share of the step's weight, so that split batches equal one large one."""
-        if self._is_first_step and self.learns_from_inputs:
-            self.adapter.fit_likely_words(self._training_rows)
+        if self._is_first_step and self.learns_from_inputs and self.word_lessons:
+            self.word_lessons.teach(self._training_rows)  # After the validation of the start, which so stays the start.
         self._is_first_step = False
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         weight = torch.tensor(float(sum(map(self._weight_in_step, batches))), device=device)
@@ -188,8 +196,8 @@ class CaptionTrainer(ValidatingTrainer):
         return share * self._batch_loss(model, inputs)
 
     def _batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        output = self.adapter.forward(model, batch["inputs"], batch["targets"], None, self.args.label_smoothing_factor)
-        if self.adapter.has_extra_tasks:
+        output = model(**batch["inputs"], **batch["targets"], label_smoothing=self.args.label_smoothing_factor)
+        if self.captioner.task_names():
             self._note(**{name: part.detach() for name, part in output.items() if name.endswith("_loss")})
         return output.loss
 
@@ -217,7 +225,7 @@ class CaptionTrainer(ValidatingTrainer):
         summary = self._best.summary
         if self.calibrates and summary:
             validation = next(iter(self._validation_rows.values()))
-            calibrate(self.adapter, self._training_rows, validation, self._scoring_tokenizer)
+            calibrate(self._training_rows, validation, self._scoring_tokenizer)
             summary = self._against_copying(summary, validation)
         objective = type(self).objective  # A hyperparameter search keeps its score under the same name.
         if self._best.weights and self.is_world_process_zero():
@@ -226,9 +234,9 @@ class CaptionTrainer(ValidatingTrainer):
             logger.info(news, objective.upper(), step, scores["cider_d"], scores["rouge_l"])
         stage = stage_record(objective, self.args, self.state, self.train_dataset, summary)
         stage["settings"].update(self._own_settings())
-        self.record = {**self.record, "model": self.adapter.facts(), "stages": [*self.record["stages"], stage]}
-        self.adapter.attach_record(self.record)
-        self._seen_before = self.adapter.seen()
+        self.record = {**self.record, "model": self.captioner.card_entries(), "stages": [*self.record["stages"], stage]}
+        attach_record(self.captioner, self.record)
+        self._seen_before = seen_by(self.captioner)
         if self.args.push_to_hub and trial is None:
             self.save_model()
         return output
@@ -240,7 +248,7 @@ class CaptionTrainer(ValidatingTrainer):
         ):
             return summary
         read = self.state.global_step * self.args.train_batch_size * self.args.gradient_accumulation_steps
-        copied = Validation(copied_captions(self.adapter, self.train_dataset, self._training_rows, validation, read))
+        copied = Validation(copied_captions(self.train_dataset, self._training_rows, validation, read))
         self._score_validation(copied, validation)
         return against_copying(summary, copied)
 
@@ -250,10 +258,10 @@ class CaptionTrainer(ValidatingTrainer):
             seen = seen.after_training(self.train_dataset, has_stepped)
         if self.args.eval_strategy != "no":
             seen = seen.with_more(prints_of(*(rows.dataset for rows in self._validation_rows.values())), Use.VALIDATION)
-        self.adapter.attach_seen(seen)
+        attach_seen(self.captioner, seen)
 
     def _restore_best(self) -> None:
-        self.adapter.load_trained_weights(self._best.weights)
+        self.captioner.load_trained_weights(self._best.weights)
 
     def _own_settings(self) -> dict[str, Any]:
         return {}
@@ -269,7 +277,7 @@ class CaptionTrainer(ValidatingTrainer):
         if not self.is_world_process_zero():
             return None
         options.pop("blocking", None)
-        return self.adapter.push(
+        return self.captioner.push_to_hub(
             self.args.hub_model_id or Path(self.args.output_dir).resolve().name,
             commit_message=commit_message,
             token=token or self.args.hub_token,

@@ -16,10 +16,9 @@ from huggingface_hub.utils import tqdm as hub_tqdm
 from tqdm import tqdm
 
 from caption_common.atomic import new_folder
-from modeling_captioning.hub_repository import check_repository
-from modeling_captioning.hub_upload import commit_files, files_under
+from modeling_captioning.hub_upload import check_repository, commit_files, files_under
 from modeling_captioning.model_folder import CARD_NAME
-from trainers.adapters.base import Adapter
+from modeling_captioning.modeling_base import Captioner
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class HubCheckpoints:
     def keeps_checkpoints(self) -> bool:
         return self.strategy in ("checkpoint", "all_checkpoints")
 
-    def push(self, adapter: Adapter, checkpoint: Path, is_last_step: bool) -> None:
+    def push(self, model: Captioner, checkpoint: Path, is_last_step: bool) -> None:
         """Takes a copy and returns: training goes on to change the model, and to delete the checkpoint.
 
         There are never more than two copies: one that is going up, and this one.
@@ -74,7 +73,7 @@ class HubCheckpoints:
         step, copy = int(checkpoint.name.removeprefix("checkpoint-")), checkpoint.with_name(f".push-{checkpoint.name}")
         try:
             with new_folder(copy) as folder:
-                adapter.save(folder)
+                model.save_pretrained(folder)
                 (folder / CARD_NAME).write_text(f"This captioner is in training, at step {step}.\n", encoding="utf-8")
                 if self.keeps_checkpoints:
                     path = "last-checkpoint" if self.strategy == "checkpoint" else self.place + checkpoint.name

@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from dataset_scripts.cache.features import cached_features, feature_store
-from dataset_scripts.cache.word_vectors import TextTower
-from dataset_scripts.stored_features.locators import is_locator
+from dataset_scripts.feature_cache import cached_features, feature_store
+from dataset_scripts.schema import is_locator
+from dataset_scripts.word_vectors import TextTower
 from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
 from modeling_captioning.backbones import BUNDLED_BACKBONE, preprocessing_of
 from modeling_captioning.devices import best_device

@@ -1,28 +1,42 @@
 """Finds the words that a model's classifier is to know, and which inputs have them, in captions, labels and columns."""
 
+import math
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from datasets import Dataset
 from torch import Tensor
 
-from dataset_scripts.attributes import COLUMN as ATTRIBUTES
-from dataset_scripts.attributes import attribute_names
-from dataset_scripts.cache.word_vectors import word_vectors
+from caption_common.progress import progress_bar
+from dataset_scripts.schema import ATTRIBUTES, attribute_names
+from dataset_scripts.word_vectors import word_vectors
 from modeling_captioning.likely_words import PROMPT_TOKENS, LikelyWords
-from modeling_captioning.processing_captioning import CaptioningProcessor, padded_ids
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.processing_captioning import padded_ids
 from modeling_captioning.words import split_words, word_spans
-from trainers.class_captions import label_names
+from trainers.rows import Rows
 from trainers.word_classifier import fit_classifier
 
 MOST_WORDS = 500
 MOST_INPUTS = 5000
+_ROWS_AT_ONCE = 256
+
+Labels = frozenset[str]
+
+
+def label_names(rows: Dataset) -> list[Labels]:
+    """As a caption would spell them."""
+    if "objects" not in rows.column_names:
+        return [frozenset()] * len(rows)
+    names = [" ".join(re.split(r"[\s_]+", name)).strip() for name in rows.features["objects"].feature.names]
+    return [frozenset(names[number] for number in numbers or ()) for numbers in rows["objects"][:]]
 
 
 class Telling(NamedTuple):
@@ -80,8 +94,21 @@ class WordLessons:
         vectors = word_vectors(text_tower, words) if text_tower and words else [None] * len(words)
         return cls(dict(zip(words, vectors, strict=True)), labelled, telling)
 
+    def teach(self, rows: Rows) -> None:
+        """Fits the classifier of the rows' model, and gives each row the evidence that it would have had unseen."""
+        chosen = range(0, len(rows), math.ceil(len(rows) / MOST_INPUTS))
+        examples = examples_in(rows.dataset.select(chosen), [rows.with_slots[row] for row in chosen])
+        files, pooled = [rows.files[row] for row in chosen], word_features_of(rows, chosen)
+        words, left_out = self.fit(files, pooled, examples, rows.processor) or (None, None)
+        rows.model.attach_likely_words(None if words is None else words.to_bytes())
+        if words is not None and left_out is not None and words.are_in_prompt:
+            if len(chosen) < len(rows):  # The classifier has not met the others, so its own evidence of those is fair.
+                pooled = word_features_of(rows, range(len(rows)))
+            rows.word_evidence = words.evidence(pooled)
+            rows.word_evidence[list(chosen)] = left_out
+
     def fit(
-        self, files: Sequence[str], pooled: Tensor, examples: list[Example], processor: CaptioningProcessor
+        self, files: Sequence[str], pooled: Tensor, examples: list[Example], processor: Any
     ) -> tuple[LikelyWords, Tensor] | None:
         """The classifier, and the evidence that it would have of each input had that been left out.
 
@@ -118,6 +145,25 @@ class WordLessons:
         return torch.cat([pooled, *(vector[None] for vector, _ in others)]), examples + [one for _, one in others]
 
 
+@torch.no_grad()
+def word_features_of(rows: Rows, chosen: Sequence[int]) -> Tensor:
+    """(rows, channels), on the CPU: what the classifier reads."""
+    if rows.decodes_media:
+        return word_features_in([rows.files[row] for row in chosen], rows.model)
+    parts = (chosen[start : start + _ROWS_AT_ONCE] for start in range(0, len(chosen), _ROWS_AT_ONCE))
+    return torch.cat([rows.model.word_features(rows.inputs(part)) for part in parts])
+
+
+@torch.no_grad()
+def word_features_in(files: Sequence[str], model: Captioner) -> Tensor:
+    """A word tower runs alone, since the model's other features would take five times as long."""
+    if model.word_tower is None:
+        rows = Rows(Dataset.from_dict({"file": files, "captions": [[]] * len(files)}), model)
+        return word_features_of(rows, range(len(rows)))
+    shown = progress_bar(files, desc="Looking for likely words", unit="file", delay=5, disable=None)
+    return torch.cat([model.look_for_words([model.read(file)]).cpu() for file in shown])
+
+
 def _known_words(examples: list[Example], words: list[str]) -> Tensor:
     """(inputs, words). A caption tells of every word. A colour tells only that the input has no other colour."""
     of_column: dict[str, set[str]] = defaultdict(set)
@@ -133,7 +179,7 @@ def _known_words(examples: list[Example], words: list[str]) -> Tensor:
     return is_known
 
 
-def _spellings(texts: list[str], words: list[str], processor: CaptioningProcessor) -> tuple[list[str], dict]:
+def _spellings(texts: list[str], words: list[str], processor: Any) -> tuple[list[str], dict]:
     """Each word as it is most often typed, and the tensors of a `LikelyWords` that link words to tokens."""
     number_of = {word: number for number, word in enumerate(words)}
     typed: list[Counter[str]] = [Counter() for _ in words]

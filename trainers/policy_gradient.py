@@ -13,9 +13,8 @@ from torch.func import functional_call
 from caption_metrics.diagnostics import diagnose
 from caption_metrics.tokenizers import split_captions
 from dataset_scripts.loading import as_rows
-from dataset_scripts.model_captions import without_model_captions
-from trainers.adapters.base import Tensors
-from trainers.adapters.rows import Batch, Examples, require_columns, with_captions
+from dataset_scripts.schema import without_model_captions
+from modeling_captioning.decoding import Tensors
 from trainers.arguments import (
     CaptionTrainingArguments,
     GPCTrainingArguments,
@@ -24,8 +23,18 @@ from trainers.arguments import (
 )
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards, SharedSamples
 from trainers.cross_entropy import CaptionTrainer
-from trainers.reward_functions import RewardFunction, name_of, reads_references
-from trainers.rewards import MixedReward, RewardTerms, listed_rewards, score_rollouts, split_reward
+from trainers.rewards import (
+    MixedReward,
+    RewardFunction,
+    RewardTerms,
+    Rollouts,
+    listed_rewards,
+    name_of,
+    reads_references,
+    score_rollouts,
+    split_reward,
+)
+from trainers.rows import Batch, Examples, require_columns, with_captions
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +53,10 @@ class SCSTTrainer(CaptionTrainer):
         reward_weights: One for each of those. By default, `args.reward_weights`.
         reward: One function of `(captions, references, row)`, which scores several captions of one input.
         baseline: What to compare a sample with, in place of the objective's own.
+
+    Example:
+        >>> args = SCSTTrainingArguments("after-scst", learning_rate=5e-5)
+        >>> SCSTTrainer("after-xe", args, train_dataset=data["train"], eval_dataset=data["validation"]).train()
     """
 
     args: SCSTTrainingArguments
@@ -87,8 +100,8 @@ class SCSTTrainer(CaptionTrainer):
 
     def _keeps_supervising(self, args: Any) -> bool:
         """Weights that only the supervised loss reaches must get a gradient, even a zero one, on several devices."""
-        weight = self.adapter.supervised_weight if args.supervised_weight is None else args.supervised_weight
-        return bool(weight) or self.adapter.has_extra_tasks
+        weight = self.captioner.supervised_weight if args.supervised_weight is None else args.supervised_weight
+        return bool(weight) or bool(self.captioner.task_names())
 
     def _hp_search_setup(self, trial: Any) -> None:
         """`train` calls this once the model and the arguments are final, and before it loads a checkpoint."""
@@ -97,10 +110,10 @@ class SCSTTrainer(CaptionTrainer):
             self._note_start()
 
     def _note_start(self) -> None:
-        self._starting_temperature = self.adapter.temperature
+        self._starting_temperature = self.captioner.temperature
         self.baseline = self._given_baseline or self._own_baseline()
         chosen = self.args.supervised_weight
-        self._supervised_weight = self.adapter.supervised_weight if chosen is None else chosen
+        self._supervised_weight = self.captioner.supervised_weight if chosen is None else chosen
         self._supervises, self._terms = self._keeps_supervising(self.args), self._terms_with(self.args)
         if self.baseline.corpus and self.train_dataset and not any(self.train_dataset["captions"][:]):
             raise ValueError("GPC compares with the data's captions, and it has none. Set m_l to 0, or use RLOO.")
@@ -126,7 +139,7 @@ class SCSTTrainer(CaptionTrainer):
     def _restore_best(self) -> None:
         super()._restore_best()
         is_start = self._best.weights and self._best.summary["step"] == 0
-        self.adapter.set_temperature(self._starting_temperature if is_start else self.args.temperature)
+        self.captioner.set_temperature(self._starting_temperature if is_start else self.args.temperature)
 
     def _training_examples(self) -> Examples:
         return Examples(self._training_rows, captions_per_example=None, with_targets=False)
@@ -142,20 +155,19 @@ class SCSTTrainer(CaptionTrainer):
         """Algorithm 1, lines 6 to 9: decode without gradients, score once, and replay the samples."""
         rows, trained = batch["rows"], self.args.num_samples
         # Not before the first step: the validation at the start is of the model as it came.
-        self.adapter.set_temperature(self.args.temperature)
+        self.captioner.set_temperature(self.args.temperature)
         with self.accelerator.autocast():
-            rollouts = self.adapter.roll_out(
-                batch["inputs"], trained + self.baseline.further_samples, self.baseline.greedy
-            )
+            samples_drawn = trained + self.baseline.further_samples
+            rollouts = Rollouts.drawn(self.captioner, batch["inputs"], samples_drawn, self.baseline.greedy)
         rewards = self._score(rows, rollouts.texts, rollouts.ended)
         advantages = self.baseline.advantages(rewards)
         if self._passes == (0, 1):
             self._warn_of_length_penalty(rows, rollouts.texts)
 
-        targets = self._one_caption_each(rows) if self._supervises else None
+        targets = self._one_caption_each(rows) if self._supervises else {}
         replay = rollouts.first(trained)
         starting_log_probs = self._starting_log_probs(batch["inputs"], replay) if self.args.kl_weight else None
-        output = self.adapter.forward(model, batch["inputs"], targets, replay, self.args.label_smoothing_factor)
+        output = model(**batch["inputs"], **targets, **replay, label_smoothing=self.args.label_smoothing_factor)
         weights, divergence = advantages.to(output.log_probs), {}
         if self.args.kl_weight:
             # Taken off the reward, the log-ratio gives an unbiased gradient of the KL divergence.
@@ -211,10 +223,7 @@ class SCSTTrainer(CaptionTrainer):
 
     @torch.no_grad()
     def _starting_log_probs(self, inputs: Tensors, replay: Tensors) -> Tensor:
-        def starting_model(**arguments: Any) -> Any:
-            return functional_call(self.model, self._starting_weights, kwargs=arguments)
-
-        return self.adapter.forward(starting_model, inputs, None, replay).log_probs
+        return functional_call(self.model, self._starting_weights, kwargs=inputs | replay).log_probs
 
     def _one_caption_each(self, rows: Sequence[int]) -> dict[str, Tensor]:
         counts = torch.tensor([len(self._training_rows.captions[row]) for row in rows])
@@ -223,14 +232,22 @@ class SCSTTrainer(CaptionTrainer):
 
 
 class RLOOTrainer(SCSTTrainer):
-    """REINFORCE leave-one-out (Kool et al., 2019): each of an input's samples is compared with the others."""
+    """REINFORCE leave-one-out (Kool et al., 2019): each of an input's samples is compared with the others.
+
+    Example:
+        >>> RLOOTrainer("after-xe", RLOOTrainingArguments("after-rloo"), train_dataset=data["train"]).train()
+    """
 
     arguments_class = RLOOTrainingArguments
     objective = "rloo"
 
 
 class GPCTrainer(SCSTTrainer):
-    """Generalised pairwise comparison: SCST's step, with `m_l + m_m + m_h` captions in the baseline."""
+    """Generalised pairwise comparison: SCST's step, with `m_l + m_m + m_h` captions in the baseline.
+
+    Example:
+        >>> GPCTrainer("after-xe", GPCTrainingArguments("after-gpc", m_l=2), train_dataset=data["train"]).train()
+    """
 
     args: GPCTrainingArguments
     arguments_class = GPCTrainingArguments

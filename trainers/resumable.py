@@ -17,9 +17,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 from transformers.trainer_utils import TrainOutput, suppress_progress_bars
 
 from caption_common.atomic import model_files, new_folder, remove_folder
-from modeling_captioning.hub_repository import open_repository
-from modeling_captioning.hub_upload import STATE_NAME
-from trainers.adapters.base import Adapter
+from modeling_captioning.hub_upload import STATE_NAME, open_repository
+from modeling_captioning.modeling_base import Captioner
 from trainers.callbacks import EpochEndsWithItsLastStep, LossNotFiniteError, StopSignals
 from trainers.hub_checkpoints import HubCheckpoints
 
@@ -39,7 +38,7 @@ class BestModel:
 
 
 class ResumableTrainer(Trainer):
-    adapter: Adapter
+    captioner: Captioner  # `model` is the same, unless `Trainer` has compiled it.
     processing_class: Any
 
     def __init__(self, *args: Any, callbacks: list[Any] | None = None, **kwargs: Any) -> None:
@@ -97,7 +96,7 @@ class ResumableTrainer(Trainer):
                 raise self._divergence("loss is") from None
             finally:
                 self.is_in_train = False  # `Trainer` leaves it set after an error.
-                self.processing_class = self.adapter.processor
+                self.processing_class = self.captioner.processor
                 self._signals.release()
                 if self.hub:
                     self.hub.wait()
@@ -137,13 +136,13 @@ class ResumableTrainer(Trainer):
                 self._write_checkpoint(folder)
             if self.hub and self.hub.strategy != "end" and trial is None:
                 self.callback_handler.on_push_begin(self.args, self.state, self.control)
-                self.hub.push(self.adapter, checkpoint, is_last_step=self.control.should_training_stop)
+                self.hub.push(self.captioner, checkpoint, is_last_step=self.control.should_training_stop)
             for old in checkpoints_in(self._run_folder)[: -(self.args.save_total_limit or 0)]:
                 remove_folder(old)
         self.accelerator.wait_for_everyone()
 
     def _write_checkpoint(self, folder: Path) -> None:
-        self.adapter.save_checkpoint(folder)
+        self.captioner.save_checkpoint(folder)
         if not self.args.save_only_model:
             torch.save(self.optimizer.state_dict(), folder / OPTIMIZER_NAME)
             torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
@@ -165,7 +164,7 @@ class ResumableTrainer(Trainer):
         state = json.loads((folder / STATE_NAME).read_text(encoding="utf-8"))
         if state["format_version"] > CHECKPOINT_VERSION:
             raise ValueError(f"{folder} was written by a newer version of captioner. Upgrade it to resume.")
-        self.adapter.load_checkpoint(folder)
+        self.captioner.load_checkpoint(folder)
         # Read, not mapped: the checkpoint is deleted while they are in use, which Windows would refuse.
         weights = safetensors.torch.load((folder / _BEST_NAME).read_bytes())
         self._best = BestModel(state["best_value"], state["best"], weights)
@@ -180,7 +179,7 @@ class ResumableTrainer(Trainer):
     def _write_model(self, output_dir: str | None = None) -> None:
         if self.args.should_save:
             with model_files(Path(output_dir or self.args.output_dir)) as folder:
-                self.adapter.save(folder)
+                self.captioner.save_pretrained(folder)
         self.accelerator.wait_for_everyone()
 
 

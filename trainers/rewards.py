@@ -1,22 +1,25 @@
 """Scores a step's captions, with metrics, with a user's functions, or with a weighted sum of both."""
 
+import inspect
 import math
 import pkgutil
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from datasets import Dataset
 
 from caption_metrics.rewards import FACTS, parse_reward, prepare_reward
-from dataset_scripts.attributes import facts_of
+from dataset_scripts.schema import facts_of
+from modeling_captioning.decoding import Tensors
+from modeling_captioning.modeling_base import Captioner
 from trainers.baselines import Baseline, Rewards
-from trainers.reward_functions import RewardFunction, name_of, scorer_for
 
 # Row numbers in the training set, captions, and whether each caption reached its end token; all of one length.
 Reward = Callable[[Sequence[int], Sequence[str], Sequence[bool]], np.ndarray]
@@ -24,6 +27,12 @@ Reward = Callable[[Sequence[int], Sequence[str], Sequence[bool]], np.ndarray]
 # Rewards that are functions of this package, and their import paths.
 _NAMED = {"image_match": "trainers.image_match:image_match"}
 _IMPORTED = re.compile(rf"(?:(?P<weight>-?\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?(?P<path>[\w.]+:[\w.]+|{'|'.join(_NAMED)})")
+
+RewardFunction = Callable[..., Any]
+# Takes row numbers and as many captions. Gives a number for each, or NaN where the reward does not apply.
+Scorer = Callable[[Sequence[int], Sequence[str]], np.ndarray]
+
+_RECORDS = ("attributes", "context")  # `load_captions` keeps a table's own columns inside these.
 
 
 class RewardTerms(NamedTuple):
@@ -149,3 +158,116 @@ def _imported(path: str) -> RewardFunction:
         raise ValueError(f"Cannot import the reward {path}: {error}. Name it as module:function.") from error
     finally:
         sys.path.pop()
+
+
+def name_of(function: RewardFunction) -> str:
+    function = getattr(function, "func", function)  # That of a `functools.partial`.
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def reads_references(function: RewardFunction) -> bool:
+    """Whether it asks for people's captions."""
+    parameters = _parameters(function)
+    return "completions" not in parameters or "captions" in parameters
+
+
+def scorer_for(function: RewardFunction, dataset: Dataset) -> Scorer:
+    """One with a parameter `completions` is called as in TRL: once for a batch, with the data's columns as keywords.
+
+    Any other is called once for each input, with `(captions, references, row)`.
+    """
+    return (_by_batch if "completions" in _parameters(function) else _by_input)(function, dataset)
+
+
+def _parameters(function: RewardFunction) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _by_batch(function: RewardFunction, dataset: Dataset) -> Scorer:
+    records = [name for name in _RECORDS if isinstance(dataset.features.get(name), dict)]
+    record_of = {name: record for record in records for name in dataset.features[record]}
+    record_of = {name: record for name, record in record_of.items() if name not in dataset.column_names}
+    wanted = _wanted_columns(function, [*dataset.column_names, *record_of])
+    table = dataset.select_columns(list({"id", *(record_of.get(name, name) for name in wanted)}))
+
+    def score(rows: Sequence[int], captions: Sequence[str]) -> np.ndarray:
+        distinct = list(dict.fromkeys(rows))  # A column of pictures is decoded once for each input.
+        cells = dict(zip(distinct, (table[row] for row in distinct), strict=True))
+        columns = {
+            name: [cells[row][record_of[name]][name] if name in record_of else cells[row][name] for row in rows]
+            for name in wanted
+        }
+        return _checked(function, function(completions=list(captions), **columns), len(captions), "a batch")
+
+    return score
+
+
+def _wanted_columns(function: RewardFunction, offered: list[str]) -> list[str]:
+    parameters, offered = _parameters(function).values(), [name for name in offered if name != "completions"]
+    for one in parameters:
+        is_required = one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        if is_required and one.name not in ("completions", *offered):
+            raise ValueError(
+                f"The reward {name_of(function)} needs {one.name!r}, but the data has only {', '.join(offered)}. Add "
+                "that column with Dataset.add_column, or take the parameter out."
+            )
+    if any(one.kind is one.VAR_KEYWORD for one in parameters):
+        return offered
+    return [one.name for one in parameters if one.name in offered]
+
+
+def _by_input(function: RewardFunction, dataset: Dataset) -> Scorer:
+    try:
+        inspect.signature(function).bind("captions", "references", "row")
+    except TypeError:
+        raise ValueError(
+            f"The reward {name_of(function)} must take (completions, **columns), or (captions, references, row)."
+        ) from None
+
+    def score(rows: Sequence[int], captions: Sequence[str]) -> np.ndarray:
+        rewards = np.empty(len(captions))
+        for index in dict.fromkeys(rows):
+            places, row = [place for place, other in enumerate(rows) if other == index], dataset[index]
+            returned = function([captions[place] for place in places], row["captions"], row)
+            rewards[places] = _checked(function, returned, len(places), row["id"])
+        return rewards
+
+    return score
+
+
+def _checked(function: RewardFunction, returned: Any, count: int, source: str) -> np.ndarray:
+    """As in TRL, None says that the reward does not apply to a caption. A NaN is a fault."""
+    try:
+        given = list(returned)
+        values = np.array([np.nan if value is None else float(value) for value in given])
+        is_valid = len(values) == count and np.isfinite(values).sum() == sum(value is not None for value in given)
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError(
+            f"The reward function {name_of(function)} returned {returned!r:.200} for the {count} captions of {source}. "
+            "It must return one finite number for each."
+        )
+    return values
+
+
+@dataclass
+class Rollouts:
+    """Several captions for each input: as text to score, and as tokens to replay."""
+
+    texts: list[list[str]]
+    ended: list[list[bool]]
+    tokens: Tensors
+
+    @classmethod
+    def drawn(cls, model: Captioner, inputs: Tensors, samples: int, greedy: bool) -> Self:
+        found = model.roll_out(**inputs, samples=samples, greedy=greedy)
+        written = model.as_captions(found, inputs)
+        return cls(
+            texts=[[caption.text for caption in captions] for captions in written],
+            ended=[[caption.ended for caption in captions] for captions in written],
+            tokens={"rollout": found.words} | ({} if found.tags is None else {"rollout_tags": found.tags}),
+        )
+
+    def first(self, count: int) -> Tensors:
+        return {name: tensor[:, :count] for name, tensor in self.tokens.items()}

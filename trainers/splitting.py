@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling_captioning.memory import BatchLimit, ShortOfMemoryError, is_shortage
-from trainers.adapters.rows import Batch, Examples
+from modeling_captioning.pipeline_captioning import BatchLimit, ShortOfMemoryError, is_shortage
 from trainers.resumable import ResumableTrainer
+from trainers.rows import Batch, Examples
 
 TRAINING_ADVICE = (
     "Free the device, or add --bf16 or --activation-checkpointing. For a model of transformers, add --lora-rank 8 "

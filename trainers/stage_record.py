@@ -1,15 +1,19 @@
-"""What one trainer adds to a model's training record."""
+"""What one trainer adds to a model's training record, with the baseline that any captioner must beat: copying."""
 
 from collections import Counter
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
+from torch import Tensor
+from torch.nn import functional
 from transformers import TrainerState, TrainingArguments
 
-from caption_metrics.significance import interval_of_mean
-from dataset_scripts.model_captions import all_captions, model_captions
+from caption_metrics.scoring import interval_of_mean
+from dataset_scripts.schema import all_captions, model_captions
 from model_cards.versions import installed_version
+from trainers.rows import Rows, evenly, vectors_of
 from trainers.validation import Validation
 
 _EXAMPLES = 5
@@ -21,6 +25,8 @@ _SETTINGS = (
     "metric_for_best_model",
     *("reward", "share_reward", "num_samples", "temperature", "baseline", "kl_weight", "m_l", "m_m", "m_h"),
 )
+
+_MOST_COMPARED = 20000  # training inputs
 
 
 def stage_record(
@@ -95,3 +101,25 @@ def _with_intervals(summary: dict[str, Any]) -> dict[str, Any]:
         kept["before"]["examples"] = start["examples"]
         kept["gain_interval"] = interval_of_mean(np.subtract(scores, start["item_scores"]))
     return kept
+
+
+def copied_captions(train: Dataset, rows: Rows, validation: Rows, examples_read: int) -> list[str]:
+    """For each validation input, the caption of the training input that is nearest in the model's own features.
+
+    `rows` are those of `train`. Features that are in no cache are slow, so of those it computes no more than the
+    `examples_read` by training.
+    """
+    by_people = train["captions"][:]
+    captions = by_people if any(by_people) else all_captions(train)
+    captioned = [row for row, texts in enumerate(captions) if texts]
+    most = min(_MOST_COMPARED, max(1, examples_read)) if rows.decodes_media else _MOST_COMPARED
+    chosen = [captioned[place] for place in evenly(len(captioned), most)]
+    found = nearest(vectors_of(validation), vectors_of(rows, chosen))
+    return [captions[chosen[place]][0] for place in found]
+
+
+def nearest(queries: Tensor, candidates: Tensor) -> list[int]:
+    """By the cosine around the candidates' mean, since what all pictures share tells none of them apart."""
+    mean = candidates.mean(0)
+    directions = functional.normalize(candidates - mean)
+    return torch.cat([((part - mean) @ directions.T).argmax(1) for part in queries.split(256)]).tolist()

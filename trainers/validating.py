@@ -10,22 +10,29 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, TrainOutput
 
 from caption_metrics.tokenizers import suggest_tokenizer
-from dataset_scripts.attributes import attribute_names, facts_of
-from dataset_scripts.model_captions import all_captions
-from modeling_captioning.memory import BatchLimit
-from trainers.adapters.rows import Rows, require_columns, with_captions, workers_for
+from dataset_scripts.schema import all_captions, attribute_names, facts_of
+from modeling_captioning.pipeline_captioning import BatchLimit
 from trainers.calibration import object_calibration
-from trainers.deciding_metric import CIDER_AND_ROUGE, deciding_metric
 from trainers.resumable import BestModel
+from trainers.rows import Rows, require_columns, with_captions, workers_for
 from trainers.splitting import SplittingTrainer
 from trainers.stage_record import validation_summary
-from trainers.validation import FEW_INPUTS, VALIDATION_ADVICE, Validation, validate, validation_loader
+from trainers.validation import (
+    CIDER_AND_ROUGE,
+    FEW_INPUTS,
+    VALIDATION_ADVICE,
+    Validation,
+    deciding_metric,
+    validate,
+    validation_loader,
+)
 
 _LOADER_OPTIONS = ("pin_memory", "prefetch_factor", "persistent_workers", "multiprocessing_context", "in_order")
 
 
 class ValidatingTrainer(SplittingTrainer):
     eval_dataset: Any
+    after_validation: Callable[[Any, list[str]], None] | None = None  # It gets the trainer and the captions.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -55,7 +62,7 @@ class ValidatingTrainer(SplittingTrainer):
         if self.eval_dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
         named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {None: self.eval_dataset}
-        return {name: self.adapter.encode(dataset) for name, dataset in named.items()}
+        return {name: Rows(dataset, self.captioner) for name, dataset in named.items()}
 
     @cached_property
     def _scoring_tokenizer(self) -> str:
@@ -74,7 +81,7 @@ class ValidatingTrainer(SplittingTrainer):
 
     def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
         require_columns(test_dataset, "test")
-        return self._validation_loader(self.adapter.encode(test_dataset))
+        return self._validation_loader(Rows(test_dataset, self.captioner))
 
     def _validation_loader(self, rows: Rows) -> DataLoader:
         args = self.args
@@ -87,12 +94,14 @@ class ValidatingTrainer(SplittingTrainer):
     ) -> EvalLoopOutput:
         rows: Rows = dataloader.dataset.rows  # type: ignore[attr-defined]
         references = rows.captions
-        found = validate(self.adapter, dataloader, self._validation_limit)
+        found = validate(dataloader, self._validation_limit)
         self._validations[metric_key_prefix] = found
         if all(references):
             self._score_validation(found, rows)
             if self.compute_metrics is not None:
                 found.metrics.update(self.compute_metrics(EvalPrediction(found.captions, references)))
+        if self.after_validation:
+            self.after_validation(self, found.captions)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.metrics.items()}
         return EvalLoopOutput(found.captions, references, metrics, len(references))
 
@@ -146,12 +155,13 @@ class ValidatingTrainer(SplittingTrainer):
             )
         (value, found), keep = scores[name], self.args.keep_best_model
         if found.object_logits is not None and found.objects_present is not None:
-            self.adapter.calibrate_objects(object_calibration(found.object_logits, found.objects_present))
+            line = object_calibration(found.object_logits, found.objects_present)
+            self.captioner.object_classifier.calibration.copy_(line)
         value = -value if self.args.greater_is_better is False else value
         best = self._best.value
         if not keep or best is None or value > best or (value == best and len(found.captions) < FEW_INPUTS):
             summary = validation_summary(self.state.global_step, found, self._best.summary)
-            self._best = BestModel(value, summary, self.adapter.trained_weights() if keep else {})
+            self._best = BestModel(value, summary, self.captioner.trained_weights() if keep else {})
 
     def hyperparameter_search(
         self,

@@ -1,5 +1,6 @@
 """Captions a split, on any number of processes, and scores the result."""
 
+import statistics
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,16 +14,24 @@ from torch.utils.data import DataLoader
 
 from caption_common.progress import progress_bar
 from caption_metrics import DocumentFrequencies, Facts, score
-from caption_metrics.diagnostics import diagnose, exact_share
-from caption_metrics.mistakes import mistakes_in
-from modeling_captioning.memory import BatchLimit
+from caption_metrics.diagnostics import diagnose, exact_share, mistakes_in
+from caption_metrics.tokenizers import split_captions
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.pipeline_captioning import BatchLimit
 from modeling_captioning.processing_captioning import IGNORED
-from trainers.adapters.base import Adapter
-from trainers.adapters.rows import Batch, Examples, Rows, already_batched
-from trainers.deciding_metric import CIDER_AND_ROUGE, FEW_INPUTS, WITH_FACTS
+from trainers.rows import Batch, Examples, Rows, already_batched
 
-FROM_TRAINING = f"of the training captions, since there are under {FEW_INPUTS} validation inputs"
 VALIDATION_ADVICE = "Free the device, or decode with fewer beams: `decoding: {num_beams: 1}` in a recipe."
+
+# Below this many inputs, a split's own document frequencies say too little, and equal scores are common.
+FEW_INPUTS = 50
+FROM_TRAINING = f"of the training captions, since there are under {FEW_INPUTS} validation inputs"
+CIDER_AND_ROUGE = "cider_d_plus_rouge_l"
+WITH_FACTS = "cider_d_plus_rouge_l_plus_facts"
+_LONG_CAPTION = 25  # tokens
+_ALIKE_ROUGE = 70
+_HANDFUL = 8
+_INPUTS_COMPARED = 500
 
 
 @dataclass
@@ -66,14 +75,14 @@ def validation_loader(rows: Rows, batch_size: int, with_targets: bool = True, **
 
 
 @torch.no_grad()
-def validate(adapter: Adapter, loader: DataLoader, limit: BatchLimit) -> Validation:
+def validate(loader: DataLoader, limit: BatchLimit) -> Validation:
     """The captions, and the figures that need the model: the loss, and the scores of any extra tasks."""
     examples: Any = loader.dataset
     rows: Rows = examples.rows
-    adapter.set_training(False)
+    model = rows.model.eval()
 
     def run_part(batch: Batch, indices: list[int]) -> dict[str, Any]:
-        return _run_batch(adapter, send_to_device(examples.part_of(batch, indices), adapter.device))
+        return _run_batch(model, send_to_device(examples.part_of(batch, indices), model.device))
 
     batches = progress_bar(loader, desc="Captioning batch", unit="batch", delay=5, leave=False, disable=None)
     local = [result for batch in batches for result in limit.map(partial(run_part, batch), batch["examples"])]
@@ -83,7 +92,7 @@ def validate(adapter: Adapter, loader: DataLoader, limit: BatchLimit) -> Validat
         return validation
 
     labelled = sum(result["labelled"] for result in results)
-    for name in ("loss", "word_loss") if adapter.has_extra_tasks else ("loss",):
+    for name in ("loss", "word_loss") if model.task_names() else ("loss",):
         validation.metrics[name] = sum(result[name] for result in results) / labelled
     if tagged := sum(result.get("tags", 0) for result in results):
         validation.metrics["tag_accuracy"] = 100 * sum(result["right_tags"] for result in results) / tagged
@@ -97,16 +106,16 @@ def validate(adapter: Adapter, loader: DataLoader, limit: BatchLimit) -> Validat
     return validation
 
 
-def _run_batch(adapter: Adapter, batch: Batch) -> dict[str, Any]:
-    inputs, targets = adapter.features(batch["inputs"]), batch.get("targets")
-    result = {"first_row": batch["rows"][0], "captions": adapter.caption(inputs)}
+def _run_batch(model: Captioner, batch: Batch) -> dict[str, Any]:
+    inputs, targets = model.encoded(batch["inputs"]), batch.get("targets")
+    result = {"first_row": batch["rows"][0], "captions": model.caption(inputs)}
     if targets:
-        targets = adapter.validation_targets(targets)
-        output = adapter.forward(None, inputs, targets)
+        targets = targets | {"labels": model.validation_labels(targets["labels"])}
+        output = model(**inputs, **targets)
         result["labelled"] = int((targets["labels"][..., 0] != IGNORED).sum())
         result["loss"] = float(output.loss) * result["labelled"]
-        if adapter.has_extra_tasks:
-            result["word_loss"] = float(adapter.word_loss(inputs, targets["labels"])) * result["labelled"]
+        if model.task_names():
+            result["word_loss"] = float(model.fair_word_loss(inputs, targets["labels"], output)) * result["labelled"]
         if "tag_labels" in targets:
             tagged = targets["tag_labels"] != IGNORED
             result["tags"] = int(tagged.sum())
@@ -125,3 +134,22 @@ def mean_average_precision(scores: Tensor, present: Tensor) -> float:
             ranked_as_high = len(column) - np.searchsorted(np.sort(column), hits)
             precisions.append(np.mean((len(hits) - np.searchsorted(hits, hits)) / ranked_as_high))
     return 100 * float(np.mean(precisions))
+
+
+def deciding_metric(references: list[list[str]], tokenizer: str, has_facts: bool = False) -> str:
+    """CIDEr-D where it works, and otherwise its sum with ROUGE-L, and with the percentage of facts that are right.
+
+    CIDEr-D gives no weight to what all captions say, and falls to nothing where lengths differ by 15 tokens. So on
+    a handful of captions, or on alike or long ones, it can rank gibberish above a caption that is nearly right.
+    """
+    if has_facts:
+        return WITH_FACTS
+    if len(references) < _HANDFUL:
+        return CIDER_AND_ROUGE
+    captions = [captions[0] for captions in references[:: 1 + len(references) // _INPUTS_COMPARED]]
+    if statistics.median(map(len, split_captions(captions, tokenizer))) > _LONG_CAPTION:
+        return CIDER_AND_ROUGE
+    half = len(captions) // 2  # Neighbours are often of one class.
+    others = [[caption] for caption in captions[half:] + captions[:half]]
+    likeness = score(captions, others, "rouge_l", tokenizer=tokenizer)["rouge_l"]
+    return CIDER_AND_ROUGE if likeness > _ALIKE_ROUGE else "cider_d"

@@ -9,11 +9,11 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from caption_metrics.rewards import prepare_reward
-from trainers.adapters.base import Adapter, Rollouts
-from trainers.adapters.rows import Rows
+from modeling_captioning.modeling_base import Captioner
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 from trainers.baselines import NAMED_BASELINES, Baseline, Rewards
-from trainers.rewards import Reward, score_rollouts
+from trainers.rewards import Reward, Rollouts, score_rollouts
+from trainers.rows import Rows
 
 # The paper's bounds between low, medium and high rewards.
 REWARD_BOUNDS = (0.2, 0.7)
@@ -28,7 +28,7 @@ _DRAWN = Baseline(corpus=2, greedy=True)
 
 
 def measure_variance(
-    adapter: Adapter, train: Rows, validation: Rows, batch_size: int, batches: int, reward: str, tokenizer: str
+    train: Rows, validation: Rows, batch_size: int, batches: int, reward: str, tokenizer: str
 ) -> dict[str, Any]:
     """Uses up to `batches` batches of each split, and the global random state.
 
@@ -38,19 +38,20 @@ def measure_variance(
         one of a validation input's references is used, which is the paper's noise; and that of a batch's `gradient`
         over draws, summed over the weights.
     """
+    model = train.model
     corpus = [caption for captions in train.captions for caption in captions]
     score = prepare_reward(reward, train.captions, tokenizer)
     drawn: list[Rewards] = []
     gaps: dict[str, list[float]] = {name: [] for name in _COMPARED}
     for rows in _some_batches(range(len(train)), batch_size, batches):
-        inputs = send_to_device(train.inputs(rows), adapter.device)
-        pair = [adapter.roll_out(inputs, LEAVE_ONE_OUT_SAMPLES, True) for _ in range(2)]
+        inputs = send_to_device(train.inputs(rows), model.device)
+        pair = [Rollouts.drawn(model, inputs, LEAVE_ONE_OUT_SAMPLES, True) for _ in range(2)]
         drawn += [score_rollouts(score, _DRAWN, corpus, rows, draw.texts, draw.ended) for draw in pair]
         for name in _COMPARED:
-            gaps[name].append(_gradient_gap(adapter, inputs, name, pair, drawn[-2:]))
+            gaps[name].append(_gradient_gap(model, inputs, name, pair, drawn[-2:]))
 
     rewards = Rewards(*map(torch.cat, zip(*drawn, strict=True)))
-    noise = _reference_noise(adapter, validation, corpus, batch_size, batches, reward, tokenizer)
+    noise = _reference_noise(validation, corpus, batch_size, batches, reward, tokenizer)
     return {
         "inputs": len(rewards.samples) // 2,
         "batch_size": min(batch_size, len(train)),
@@ -83,22 +84,23 @@ def _advantages(name: str, drawn: Rewards) -> Tensor:
     )
 
 
-def _gradient_gap(adapter: Adapter, inputs: Any, name: str, pair: list[Rollouts], rewards: list[Rewards]) -> float:
+def _gradient_gap(model: Captioner, inputs: Any, name: str, pair: list[Rollouts], rewards: list[Rewards]) -> float:
     """The squared distance between two draws' gradients, whose mean is twice the variance."""
-    was_training = adapter.set_training(True)  # cuDNN cannot differentiate an LSTM otherwise. Replay has no dropout.
-    weights = nn.ParameterList(adapter.trainable_parameters())
+    was_training = model.training
+    model.train()  # cuDNN cannot differentiate an LSTM otherwise. Replay has no dropout.
+    weights = nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad)
     weights.zero_grad()
     for sign, draw, scored in zip((1, -1), pair, rewards, strict=True):
-        log_probs = adapter.forward(None, inputs, None, draw.first(_COMPARED[name][1])).log_probs
+        log_probs = model(**inputs, **draw.first(_COMPARED[name][1])).log_probs
         (sign * _advantages(name, scored).to(log_probs) * log_probs).mean().backward()
     gap = sum(float(weight.grad.square().sum()) for weight in weights if weight.grad is not None)
     weights.zero_grad()
-    adapter.set_training(was_training)
+    model.train(was_training)
     return gap
 
 
 def _reference_noise(
-    adapter: Adapter, split: Rows, corpus: list[str], batch_size: int, batches: int, reward: str, tokenizer: str
+    split: Rows, corpus: list[str], batch_size: int, batches: int, reward: str, tokenizer: str
 ) -> dict[str, float]:
     """Scores the same captions against each of an input's references alone. Empty if no input has two."""
     several = [row for row, captions in enumerate(split.captions) if len(captions) > 1]
@@ -108,7 +110,8 @@ def _reference_noise(
     firsts = np.cumsum([0, *map(len, split.captions)]).tolist()
     found: dict[str, list[float]] = {name: [] for name in _COMPARED}
     for rows in _some_batches(several, batch_size, batches):
-        draw = adapter.roll_out(send_to_device(split.inputs(rows), adapter.device), LEAVE_ONE_OUT_SAMPLES, True)
+        inputs = send_to_device(split.inputs(rows), split.model.device)
+        draw = Rollouts.drawn(split.model, inputs, LEAVE_ONE_OUT_SAMPLES, True)
         for row, texts, ended in zip(rows, draw.texts, draw.ended, strict=True):
             others = [corpus[index] for index in torch.randint(len(corpus), (_DRAWN.corpus,)).tolist()]
             captions, flags = texts + others, ended + [True] * len(others)

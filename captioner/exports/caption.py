@@ -4,8 +4,11 @@ python caption.py [--confidence] FILE...    prints each file's name, a tab and i
 
 from caption import Captioner
 print(Captioner()("photo.jpg"))    also takes bytes, a binary file or a PIL image
+
+A model that reads facts also needs tokenizers. Give it `--context NAME=TEXT` for each, or in Python a dict.
 """
 
+import argparse
 import json
 import os
 import re
@@ -38,17 +41,22 @@ class Captioner:
             name: onnxruntime.InferenceSession(Path(folder, f"{name}.onnx"), options, ["CPUExecutionProvider"])
             for name in self.settings["graphs"]
         }
+        self.context_columns = self.settings.get("context_columns")
+        if self.context_columns:
+            from tokenizers import Tokenizer
 
-    def __call__(self, source: Any) -> str:
-        return self.describe(self.encode(source))
+            self._tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+            self._tokenizer.encode_special_tokens = True
 
-    def with_confidence(self, source: Any) -> tuple[str, float]:
+    def __call__(self, source: Any, context: dict[str, Any] | None = None) -> str:
+        return self.describe(self.encode(source), context)[0]
+
+    def with_confidence(self, source: Any, context: dict[str, Any] | None = None) -> tuple[str, float]:
         """`settings["confidence_kind"]` says whether the number is a probability, or only a ranking."""
         if not self.settings["confidence_kind"]:
             raise ValueError("this model was exported untrained, and has no confidence")
-        inputs = {"features": self.encode(source), "with_confidence": np.array(True)}
-        tokens, confidence = self.graphs["decoder"].run(["tokens", "confidence"], inputs)
-        return self.spell(tokens.tolist()), float(confidence)
+        text, found = self.describe(self.encode(source), context, with_confidence=True)
+        return text, float(found["confidence"])
 
     def pixels(self, source: Any) -> np.ndarray:
         """(frames, 3, height, width). A picture has one frame."""
@@ -90,9 +98,40 @@ class Captioner:
         dealt_out = np.pad(pooled, (0, -len(pooled) % tokens.shape[1])).reshape(1, tokens.shape[1], -1)
         return np.concatenate([tokens, dealt_out], 2)
 
-    def describe(self, features: np.ndarray) -> str:
-        (tokens,) = self.graphs["decoder"].run(["tokens"], {"features": features, "with_confidence": np.array(False)})
-        return self.spell(tokens.tolist())
+    def describe(
+        self, features: np.ndarray, context: dict[str, Any] | None = None, with_confidence: bool = False
+    ) -> tuple[str, dict[str, np.ndarray]]:
+        """The caption, and all that the decoder gave."""
+        decoder, inputs = self.graphs["decoder"], {"features": features, "with_confidence": np.array(with_confidence)}
+
+        def run(**more: Any) -> tuple[str, dict[str, np.ndarray]]:
+            outputs = decoder.run(None, inputs | {name: np.array(value, np.int64) for name, value in more.items()})
+            found = {output.name: value for output, value in zip(decoder.get_outputs(), outputs, strict=True)}
+            return self.spell(found["tokens"].tolist()), found
+
+        if not (columns := self.context_columns):
+            if context:
+                raise ValueError("this model reads no facts; leave them out")
+            return run()
+        from modeling_captioning.words import (
+            best_without_blank,
+            context_text,
+            has_blank_slot,
+            known_facts,
+            with_slots_filled,
+        )
+
+        facts = known_facts(columns, context)
+        ids = [
+            [*self._tokenizer.encode(context_text(facts), add_special_tokens=False).ids, self.settings["line_break"]]
+        ]
+        text, found = run(context_ids=ids, rank=[-1])
+        if has_blank_slot(text, columns, facts):
+            wide = run(context_ids=ids, rank=[0])[1]
+            others = [self.spell(beam[beam >= 0].tolist()) for beam in wide["beams"]]
+            if (rank := best_without_blank(others, wide["beam_scores"].tolist(), columns, facts)) is not None:
+                text, found = run(context_ids=ids, rank=[rank]) if with_confidence else (others[rank], wide)
+        return with_slots_filled(text, columns, facts), found
 
     def spell(self, tokens: list[int]) -> str:
         settings = self.settings
@@ -127,11 +166,13 @@ def files_in(path: str) -> list[str]:
 
 
 def main(words: list[str]) -> int:
-    paths = [word for word in words if word != "--confidence"]
-    if not paths or paths[0] in ("-h", "--help"):
-        print(__doc__, file=sys.stdout if paths else sys.stderr)
-        return 0 if paths else 2
-    files, status = [file for path in paths for file in files_in(path)], 0
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="+", metavar="FILE")
+    parser.add_argument("--confidence", action="store_true")
+    parser.add_argument("--context", action="append", default=[], metavar="NAME=TEXT")
+    args = parser.parse_intermixed_args(words)
+    context = dict(fact.partition("=")[::2] for fact in args.context)
+    files, status = [file for path in args.paths for file in files_in(path)], 0
     workers = min(cores(), len(files))  # A picture for each core is quicker than all cores on each picture.
     try:
         captioner = Captioner(threads=cores() // workers)
@@ -140,9 +181,9 @@ def main(words: list[str]) -> int:
         return 2
 
     def cells_of(file: str) -> list[str]:
-        if paths == words:
-            return [captioner(file)]
-        text, confidence = captioner.with_confidence(file)
+        if not args.confidence:
+            return [captioner(file, context)]
+        text, confidence = captioner.with_confidence(file, context)
         return [text, f"{confidence:.4f}"]
 
     with ThreadPoolExecutor(workers) as pool:

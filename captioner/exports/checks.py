@@ -1,4 +1,4 @@
-"""Compares an export with the model that it was made from."""
+"""Compares an export with the model that it was made from, on the user's pictures or on drawn ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,18 @@ from PIL import Image
 
 from caption_metrics import score
 from captioner.exports.caption import Captioner
+from captioner.runs.data import with_context_of
+from dataset_scripts.checking import problems_of
+from dataset_scripts.loading import to_datasets
+from dataset_scripts.readers.annotations import read_for_model
+from dataset_scripts.schema import has_stored_features
+from dataset_scripts.selection import keep_inputs
 
 _LEAST_COSINE, _LEAST_INT8_COSINE, _LEAST_SAME_SHARE = 0.9999, 0.9, 0.75
+
+_DRAWN_FOR_TRIAL = 8
+
+Sample = tuple[Any, dict[str, Any]]  # A picture, and its facts.
 
 
 def drawn_pictures(count: int) -> list[Image.Image]:
@@ -28,24 +38,23 @@ def drawn_pictures(count: int) -> list[Image.Image]:
 
 
 @torch.no_grad()
-def require_same(pipe: Any, export: Captioner, pictures: Sequence[Any]) -> None:
+def require_same(model: Any, export: Captioner, samples: Sequence[Sample]) -> None:
     """Rounding may turn a near tie between two captions round, so a rare difference is allowed."""
     same = 0
-    for picture in pictures:
-        own, exported = pipe.model.encode(**pipe.processor(images=picture)), export.encode(picture)
-        if not _cosine(own.float().numpy(), exported) >= _LEAST_COSINE:
+    for picture, facts in samples:
+        own, exported = model.encoded(model.processor(images=picture, context=facts or None)), export.encode(picture)
+        if not _cosine(own["features"].float().numpy(), exported) >= _LEAST_COSINE:
             raise ValueError("The exported backbone does not give the model's features, so nothing was written.")
-        same += pipe.processor.texts(
-            pipe.model.generate(features=own, num_return_sequences=1, return_dict_in_generate=False)
-        )[0] == export.describe(exported)
-    if same < _LEAST_SAME_SHARE * len(pictures):
+        same += model.caption(own)[0] == export.describe(exported, facts)[0]
+    if same < _LEAST_SAME_SHARE * len(samples):
         raise ValueError(
-            f"The export gives the model's caption for only {same} of {len(pictures)} pictures, so nothing was written."
+            f"The export gives the model's caption for only {same} of {len(samples)} pictures, so nothing was written."
         )
 
 
-def outputs_of(export: Captioner, pictures: Sequence[Any]) -> list[tuple[np.ndarray, str]]:
-    return [(features, export.describe(features)) for features in map(export.encode, pictures)]
+def outputs_of(export: Captioner, samples: Sequence[Sample]) -> list[tuple[np.ndarray, str]]:
+    encoded = [(export.encode(picture), facts) for picture, facts in samples]
+    return [(features, export.describe(features, facts)[0]) for features, facts in encoded]
 
 
 def cost_of_int8(before: list, after: list, references: list[list[str]] | None) -> dict[str, Any]:
@@ -68,3 +77,26 @@ def cost_of_int8(before: list, after: list, references: list[list[str]] | None) 
 def _cosine(one: np.ndarray, other: np.ndarray) -> float:
     one, other = (np.append(part.astype(np.float64), 1e-9) for part in (one, other))
     return float(one @ other / np.linalg.norm(one) / np.linalg.norm(other))
+
+
+def sample_inputs(
+    model: Any, source: Any, read_options: dict[str, Any], calibrated: int, tried: int
+) -> tuple[list[Any], list[Sample], list[list[str]] | None]:
+    """Pictures to calibrate on, inputs to measure on, and the latter's references if all have some."""
+    columns = model.processor.context_columns
+    if source is None:
+        drawn = drawn_pictures(calibrated + _DRAWN_FOR_TRIAL)
+        facts = [dict.fromkeys(columns or (), "red" * (place % 3)) for place in range(_DRAWN_FOR_TRIAL)]
+        return drawn[:calibrated], list(zip(drawn[calibrated:], facts, strict=True)), None
+    data = to_datasets(read_for_model(source, with_context_of(columns, read_options), may_be_bare=True))
+    if not data or has_stored_features(data):
+        raise ValueError("An export reads pictures and clips, and --data has none.")
+    first = next(iter(data.values()))
+    rows = data.get("validation", first)
+    if captioned := [row for row, captions in enumerate(rows["captions"][:]) if captions]:
+        rows = rows.select(captioned)
+    calibration, trial = keep_inputs(first, calibrated, seed=1), keep_inputs(rows, tried, seed=0)
+    if problems := problems_of([*calibration["file"][:], *trial["file"][:]]):
+        raise ValueError(f"{problems[0].file}: {problems[0].reason}")
+    samples = [(row["file"], row["context"] if columns else {}) for row in trial]
+    return calibration["file"][:], samples, trial["captions"][:] if captioned else None

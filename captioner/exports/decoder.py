@@ -11,24 +11,32 @@ from onnx import TensorProto, helper
 
 from captioner.exports.builder import Builder, Values
 from modeling_captioning import confidence
-from modeling_captioning.decoding_consensus import LEAST_SHARE_OF_BEST, evenly_spread
-from modeling_captioning.decoding_vocabulary import BLOCK
+from modeling_captioning.decoding import BLOCK, LEAST_SHARE_OF_BEST, evenly_spread
+from modeling_captioning.modeling_base import AROUND_BLANKS
 
 _NEVER = -np.inf
-_EVIDENCE = "context_token_evidence"
 FLOAT, WHOLE = TensorProto.FLOAT, TensorProto.INT64
 
 Parts = dict[str, onnx.GraphProto]  # `start`, `step` and, if the model has an n-gram table, `agreement`.
 
 
 def decoder_graph(model: Any, parts: Parts, options: dict[str, Any], samples: int) -> onnx.ModelProto:
-    """From `features` and `with_confidence` to `tokens` and `confidence`."""
+    """From `features` and `with_confidence` to `tokens` and `confidence`.
+
+    A model of facts also takes their `context_ids`, and a `rank`. If that is 0 or more, it searches widely, as for a
+    caption with no blank slot. It gives all those `beams` with their `beam_scores`, and the `tokens` of that rank.
+    """
     decoder = _Decoder(model, parts, options)
     g = decoder.graph
-    captions, scores = decoder.beam_search() if options["num_beams"] > 1 else (decoder.greedy(), None)
+    inputs = [*parts["start"].input, helper.make_tensor_value_info("with_confidence", TensorProto.BOOL, [])]
     best, outputs = g.Identity([0]), {}
-    if decoder.has_word_bonus:
-        best = g.ArgMax(g.Add(scores, decoder.word_bonuses(captions)))
+    captions, scores = decoder.beam_search(options, decoder.steps) if options["num_beams"] > 1 else decoder.greedy()
+    if model.processor.context_columns:
+        inputs.append(helper.make_tensor_value_info("rank", WHOLE, [1]))
+        is_wide = g.Squeeze(g.GreaterOrEqual("rank", 0))
+        beams, beam_scores = decoder.beam_search(options | AROUND_BLANKS, g.Where(is_wide, decoder.steps, 0))
+        outputs = {"beams": (beams, WHOLE), "beam_scores": (beam_scores, FLOAT)}
+        captions = g.Where(is_wide, g.Gather(beams, g.Max("rank", 0)), captions)
     if "agreement" in parts:
         times = decoder.steps if options["consensus_samples"] else g.Where("with_confidence", decoder.steps, 0)
         compared = {"candidates": captions, "samples": decoder.samples(samples, times)}
@@ -38,19 +46,17 @@ def decoder_graph(model: Any, parts: Parts, options: dict[str, Any], samples: in
         outputs["confidence"] = (g.Squeeze(decoder.confidence(g.Gather(agreed, best))), FLOAT)
     tokens = g.Reshape(g.Gather(captions, best), [-1])
     outputs["tokens"] = (g.Compress(tokens, g.GreaterOrEqual(tokens, 0)), WHOLE)
-    return g.model(
-        [parts["start"].input[0], helper.make_tensor_value_info("with_confidence", TensorProto.BOOL, [])], outputs
-    )
+    return g.model(inputs, outputs)
 
 
 class _Decoder:
     def __init__(self, model: Any, parts: Parts, options: dict[str, Any]) -> None:
         self.graph, self.model, self.options, self.steps = Builder(), model, options, options["max_new_tokens"]
         self._step, self._end, self._size = parts["step"], model.config.eos_token_id, model.config.vocab_size
-        first = self.graph.call(parts["start"], {"features": "features"})
+        first = self.graph.call(parts["start"], {entry.name: entry.name for entry in parts["start"].input})
+        self._evidence = first.pop("token_evidence", None)
         self._context = {name: value for name, value in first.items() if name.startswith("context_")}
         self._first = {name: value for name, value in first.items() if name not in self._context}
-        self.has_word_bonus = options["num_beams"] > 1 and options["likely_word_bonus"] and _EVIDENCE in first
 
     def _opening(self, rows: int) -> Values:
         """What a loop carries: the model's memory, the last `words`, and the `tokens` so far."""
@@ -117,9 +123,9 @@ class _Decoder:
 
         return self._padded(g.loop(times, self._opening(rows), step)["tokens"])
 
-    def greedy(self) -> str:
+    def greedy(self) -> tuple[str, None]:
         g = self.graph
-        return self._write(1, self.steps, lambda *step: g.ArgMax(self._constrained(*step), axis=1, keepdims=0))
+        return self._write(1, self.steps, lambda *step: g.ArgMax(self._constrained(*step), axis=1, keepdims=0)), None
 
     def samples(self, count: int, times: Any) -> str:
         g, uniforms = self.graph, 1 - evenly_spread(count, self.steps).numpy()
@@ -138,11 +144,12 @@ class _Decoder:
 
         return self._write(count, times, choose)
 
-    def beam_search(self) -> tuple[str, str]:
+    def beam_search(self, options: dict[str, Any], times: Any) -> tuple[str, str]:
         """The captions, best first, and their log-probability / tokens ** length_penalty."""
-        g, beams, penalty = self.graph, self.options["num_beams"], float(self.options["length_penalty"])
+        g, beams, penalty = self.graph, options["num_beams"], float(options["length_penalty"])
         tried = min(2 * beams, self._size)
-        wanted = beams if self.options["consensus_samples"] or self.has_word_bonus else 1
+        bonus = float(options["likely_word_bonus"]) if self._evidence and not options["consensus_samples"] else 0.0
+        wanted = beams if options["consensus_samples"] or bonus else options["num_return_sequences"]
 
         def step(position: str, state: Values) -> tuple[str, Values]:
             output, length = self._read(state), g.Cast(g.Add(position, 1), to=FLOAT)
@@ -164,15 +171,19 @@ class _Decoder:
             return may_win, following | {"scores": scores, "final": final, "ended": ended}
 
         more = {"scores": [0.0], "final": [_NEVER] * beams, "ended": np.full((beams, self.steps), -1)}
-        last = g.loop(self.steps, self._opening(1) | {name: g.Identity(value) for name, value in more.items()}, step)
-        return last["ended"], last["final"]
+        last = g.loop(times, self._opening(1) | {name: g.Identity(value) for name, value in more.items()}, step)
+        if not bonus:
+            return last["ended"], last["final"]
+        gained = g.Mul(self._word_evidence(last["ended"], beams), bonus)
+        scores, order = g.TopK(g.Add(last["final"], gained), [beams], outputs=2)
+        return g.Gather(last["ended"], order), scores
 
-    def word_bonuses(self, captions: str) -> str:
+    def _word_evidence(self, captions: str, beams: int) -> str:
         g, tokens = self.graph, self.graph.Where(self.graph.Less(captions, 0), self._end, captions)
-        values = g.Gather(g.Squeeze(self._context[_EVIDENCE], [0]), tokens)
+        values = g.Gather(g.Squeeze(self._evidence, [0]), tokens)
         # Scattered over the vocabulary, a token that comes twice counts once.
-        spread = g.ScatterElements(g.ConstantOfShape([self.options["num_beams"], self._size]), tokens, values, axis=1)
-        return g.Mul(g.ReduceSum(spread, [1], keepdims=0), float(self.options["likely_word_bonus"]))
+        spread = g.ScatterElements(g.ConstantOfShape([beams, self._size]), tokens, values, axis=1)
+        return g.ReduceSum(spread, [1], keepdims=0)
 
     def confidence(self, agreement: str) -> str:
         g, calibration, config = self.graph, self.model.calibration(), self.model.config

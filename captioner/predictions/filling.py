@@ -14,22 +14,18 @@ from typing import Any
 
 from caption_metrics.facts import Facts, fact_columns
 from captioner.predictions.user_files import UserFile, is_free
-from dataset_scripts.attributes import by_column, cells_of
 from dataset_scripts.readers.annotations import refuse_links_with_one_file
-from dataset_scripts.readers.cells import captions_in
-from dataset_scripts.readers.columns import Columns, choose_columns
-from dataset_scripts.readers.guessing import matching, only_one
+from dataset_scripts.readers.columns import Columns, choose_columns, matching, only_one
 from dataset_scripts.readers.items import Item, ReadOptions
-from dataset_scripts.readers.marks import Mark, mark_column
+from dataset_scripts.readers.marks import Mark, TableMarks, add_table_marks, mark_column
 from dataset_scripts.readers.media_search import MediaSearch
 from dataset_scripts.readers.rows import item_in
 from dataset_scripts.readers.shops import rows_without, shop_cell_writer, with_first_pictures, with_plain_descriptions
-from dataset_scripts.readers.table_marks import TableMarks, add_table_marks
+from dataset_scripts.schema import by_column, cells_of
 from dataset_scripts.tables.editing import DelimitedEditor, Editor, WorkbookEditor
-from dataset_scripts.tables.formulas import text_cell
 from dataset_scripts.tables.names import CAPTION_COLUMN, is_link, plain, some
 from dataset_scripts.tables.reading import read_table
-from dataset_scripts.tables.table import Table
+from dataset_scripts.tables.table import Table, captions_in, text_cell
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +33,14 @@ _TEXT_SUFFIXES, _WORKBOOK_SUFFIXES = (".csv", ".tsv", ".tab", ".txt"), (".xlsx",
 _LEAST_SECONDS_BETWEEN_SAVES = 5
 
 
-def require_fillable(source: Path, target: Path, may_exist: bool) -> None:
+def require_fillable(source: Path, target: Path) -> None:
     kind = source.suffix.lower()
     if not source.is_file() or kind not in _TEXT_SUFFIXES + _WORKBOOK_SUFFIXES:
         raise ValueError(
             f"--data {source} is no CSV or XLSX file. Save the table as one, or name pictures without --data."
         )
-    if target.suffix.lower() != kind or (target.exists() and not target.is_file()):
+    if target.suffix.lower() != kind:
         raise ValueError(f"{target}: the table keeps its format, so --output must be a file that ends in {kind}.")
-    if target.exists() and not may_exist:
-        raise ValueError(f"{target}: it exists; add --resume to continue it, or --overwrite to replace it")
 
 
 class TableToFill:
@@ -55,51 +49,47 @@ class TableToFill:
     A resumed run fills in the output, so that corrections made there stay.
     """
 
-    def __init__(self, source: Path, output: UserFile, options: ReadOptions, resume: bool) -> None:
-        self._output, self._options = output, options
-        self._marks = TableMarks(output.path) if resume and output.path.exists() else None
-        self._source = output.path if self._marks else source
-        table = given = self._read(source)
-        self._columns = _columns_to_fill(table, options)
+    def __init__(self, source: Path, output: UserFile, options: ReadOptions, resume: bool, model: str) -> None:
+        self._output, self._options, self._model = output, options, model
+        is_resumed = resume and output.path.exists()
+        self._path = output.path if is_resumed else source
+        given = self._read(source)
+        self._table = self._read(self._path) if is_resumed else given
+        self._columns = _columns_to_fill(given, options)
         self._column = self._columns.captions[0]
-        if self._source != source:
-            table = self._read(self._source)
-        self._table, self._items = table, _items_in(table, self._columns)
-        if self._source != source:
-            self._require_all_of(given, table)
-        self._editor = self._editor_for(table)
-        guard = text_cell if isinstance(self._editor, DelimitedEditor) else str
-        self._as_cell = shop_cell_writer(table, self._columns.file, self._column) or guard
-        self._empty = self._rows_to_fill(table)
-        self._require_safe_edit(table)
+        self._items = _items_in(self._table, self._columns)
+        if is_resumed:
+            self._require_resumable(given)
 
-        search = MediaSearch(source.absolute().parent, Path(options.media).absolute() if options.media else None, None)
-        find = cache(lambda file: search.find(file, None))
-        links = [item.file for item in self._items.values() if is_link(item.file)]
-        refuse_links_with_one_file([Item(link, find(link), []) for link in links])
+        self._editor = self._open_editor()
+        guard = text_cell if isinstance(self._editor, DelimitedEditor) else str
+        self._as_cell = shop_cell_writer(self._table, self._columns.file, self._column) or guard
+        empty = self._rows_to_fill()
+        self._require_safe_edit(set(empty))
         self.inputs: dict[str, dict[str, Any]] = {}
-        self._rows: dict[str, list[int]] = {}
-        names: dict[tuple[str, ...], str] = {}  # Rows with the same picture and facts share a caption.
-        for row in self._empty:
-            item = self._items[row]
-            name = names.setdefault((item.file, *(item.context or {}).values()), f"{table.where(row)}, {item.id}")
-            self.inputs[name] = {"file": find(item.file), "context": item.context}
-            self._rows.setdefault(name, []).append(row)
+        self._rows: dict[str, list[int]] = defaultdict(list)
+        self._find_inputs(empty, source.absolute().parent)
+
         self._captions: dict[int, str] = {}
-        self._texts: dict[int, str] = {}  # The captions, as cells.
+        self._cells: dict[int, str] = {}  # The captions, as the table holds them.
         self._unsaved: list[tuple[str, Mark]] = []
         self._next_save = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
-        advice = "" if self._empty or options.caption_column else " --caption-column names another."
+        advice = "" if empty or options.caption_column else " --caption-column names another."
         logger.info(
-            "%s: column %r is empty in %d rows with a picture.%s", table.source, self._column, len(self._empty), advice
+            "%s: column %r is empty in %d rows with a picture.%s", self._table.source, self._column, len(empty), advice
         )
 
     def _read(self, path: Path, encoding: str | None = None) -> Table:
         options = self._options
         return read_table(path, encoding or options.encoding, options.sheet, options.named_columns)
 
-    def _require_all_of(self, source: Table, output: Table) -> None:
+    def _require_resumable(self, source: Table) -> None:
         """The output may have gained rows and corrections, but must lack nothing that the source has."""
+        output, marks = self._table, TableMarks(self._path)
+        authors = {
+            row: {model for caption in item.captions for model in marks.authors(item.file, caption)}
+            for row, item in self._items.items()
+        }
 
         def others(row: dict[str, Any]) -> frozenset[tuple[str, str]]:
             return frozenset((name, cell) for name, cell in row.items() if cell and name != self._column)
@@ -110,27 +100,37 @@ class TableToFill:
         for index, row in enumerate(source.rows):
             if output.columns != source.columns or not places[others(row)]:
                 raise ValueError(
-                    f"{self._source}: it cannot be resumed, as more than its captions differs from "
+                    f"{self._path}: it cannot be resumed, as more than its captions differs from "
                     f"{source.where(index)}. Give it as --data, or choose another --output."
                 )
             place = places[others(row)].pop()
             typed, kept = row.get(self._column), output.rows[place].get(self._column, "")
-            if typed and typed != kept and (is_free(kept) or self._authors(place)):
+            if not typed or typed == kept:
+                continue
+            if is_free(kept) or authors.get(place):
                 raise ValueError(
                     f"{source.where(index)} has a caption that {output.where(place)} lacks. Copy it there, and run "
                     "the command again."
                 )
-            if typed and typed != kept:
-                logger.info("%s keeps its own caption, and not that of %s.", output.where(place), source.where(index))
+            logger.info("%s keeps its own caption, and not that of %s.", output.where(place), source.where(index))
+        if any(models and self._model not in models for models in authors.values()):
+            raise ValueError(
+                f"{self._path}: it cannot be resumed, as another model or prompt wrote it. Give the same ones as "
+                "then, or give it as --data with another --output."
+            )
 
-    def _authors(self, row: int) -> set[str]:
-        """The models that wrote the caption which this row of a resumed output has."""
-        if not self._marks or not (item := self._items.get(row)):
-            return set()
-        return {model for caption in item.captions for model in self._marks.authors(item.file, caption)}
+    def _open_editor(self) -> Editor:
+        if self._table.format.endswith("-separated table"):
+            return DelimitedEditor(self._path, self._table, self._column, self._options.encoding)
+        needed = [self._columns.file, *self._columns.context.values()]
+        try:
+            return WorkbookEditor(self._path, self._table, self._column, needed)
+        except (zipfile.BadZipFile, LookupError):
+            raise ValueError(f"{self._path} is not what its name says. Save it as CSV or XLSX.") from None
 
-    def _rows_to_fill(self, table: Table) -> list[int]:
+    def _rows_to_fill(self) -> list[int]:
         """The cell itself must be blank. One that shows no words, such as a video in HTML, is still a person's."""
+        table = self._table
         closed = self._editor.computed | rows_without(table, self._columns.file, self._column)
         blank = [row for row in self._items if is_free(table.rows[row].get(self._column, "")) and row not in closed]
         if merged := [str(table.places[row]) for row in blank if row in self._editor.merged]:
@@ -141,42 +141,38 @@ class TableToFill:
             )
         return [row for row in blank if row not in self._editor.merged]
 
-    def _editor_for(self, table: Table) -> Editor:
-        if table.format.endswith("-separated table"):
-            return DelimitedEditor(self._source, table, self._column, self._options.encoding)
-        try:
-            return WorkbookEditor(
-                self._source, table, self._column, [self._columns.file, *self._columns.context.values()]
-            )
-        except (zipfile.BadZipFile, LookupError):
-            raise ValueError(f"{self._source} is not what its name says. Save it as CSV or XLSX.") from None
-
-    def _require_safe_edit(self, table: Table) -> None:
+    def _require_safe_edit(self, empty: set[int]) -> None:
         """Before any work: with trial captions in it, the table must read back as it should."""
-        text, editor, empty = 'a "trial", of; two', self._editor, set(self._empty)
+        text, table = 'a "trial", of; two', self._table
         found = []
         with tempfile.TemporaryDirectory() as folder, suppress(ValueError):
-            (trial := Path(folder, self._source.name)).write_bytes(editor.content_with(dict.fromkeys(empty, text)))
-            found = self._read(trial, getattr(editor, "encoding", None)).rows
+            trial = Path(folder, self._path.name)
+            trial.write_bytes(self._editor.content_with(dict.fromkeys(empty, text)))
+            found = self._read(trial, getattr(self._editor, "encoding", None)).rows
         expected = [row | {self._column: text} if index in empty else row for index, row in enumerate(table.rows)]
         if list(map(_filled_cells, found)) != list(map(_filled_cells, expected)):
             raise ValueError(
                 f"{table.source} quotes or merges its cells in a way that is not safe to edit. Save it again."
             )
 
-    def require_same_model(self, model: str) -> None:
-        for authors in map(self._authors, self._items):
-            if authors and model not in authors:
-                raise ValueError(
-                    f"{self._source}: it cannot be resumed, as another model or prompt wrote it. Give the same ones as "
-                    "then, or give it as --data with another --output."
-                )
+    def _find_inputs(self, rows: list[int], folder: Path) -> None:
+        search = MediaSearch(folder, Path(self._options.media).absolute() if self._options.media else None, None)
+        find = cache(lambda file: search.find(file, None))
+        links = [item.file for item in self._items.values() if is_link(item.file)]
+        refuse_links_with_one_file([Item(link, find(link), []) for link in links])
+        names: dict[tuple[str, ...], str] = {}  # Rows with the same picture and facts share a caption.
+        for row in rows:
+            item = self._items[row]
+            name = names.setdefault((item.file, *(item.context or {}).values()), f"{self._table.where(row)}, {item.id}")
+            self.inputs[name] = {"file": find(item.file), "context": item.context}
+            self._rows[name].append(row)
 
-    def write(self, name: str, caption: str, model: str) -> None:
-        self._editor.require_writable(cell := self._as_cell(caption))
-        mark = Mark.of(model, dict.fromkeys([caption, cell, *captions_in(caption)]))
+    def write(self, name: str, caption: str) -> None:
+        cell = self._as_cell(caption)
+        self._editor.require_writable(cell)
+        mark = Mark.of(self._model, dict.fromkeys([caption, cell, *captions_in(caption)]))
         for row in self._rows[name]:
-            self._captions[row], self._texts[row] = caption, cell
+            self._captions[row], self._cells[row] = caption, cell
             self._unsaved.append((self._items[row].file, mark))
         if time.monotonic() > self._next_save:
             self.save()
@@ -186,7 +182,7 @@ class TableToFill:
         began = time.monotonic()
         with self._output.explained():
             add_table_marks(self._output.path, self._unsaved)
-        self._output.replace(self._editor.content_with(self._texts))
+        self._output.replace(self._editor.content_with(self._cells))
         self._unsaved, now = [], time.monotonic()
         self._next_save = now + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (now - began))
 

@@ -1,89 +1,85 @@
-"""Everywhere that a caption is written: a table, a file beside its input, an explanation in a folder."""
+"""The outputs of `captioner caption` that are a file for each input: text, XMP, and a drawn explanation."""
 
 import hashlib
 import io
+import math
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
-from captioner.predictions.inputs import identity
-from captioner.predictions.marking import marked, texts_of
-from captioner.predictions.tables import open_table
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from captioner.predictions.bulk import identity
 from captioner.predictions.user_files import UserFile, is_free
-from captioner.predictions.xmp_sidecars import XmpSidecars
-from dataset_scripts.readers.marks import Mark
-from dataset_scripts.readers.sidecar_marks import add_mark, marks_of
+from dataset_scripts.readers.marks import MARK_COLUMN, Mark, add_mark, marks_of
+from dataset_scripts.readers.photo_metadata import Metadata, Packet, metadata_of, read_packet, xmp_names
 from dataset_scripts.readers.sidecars import caption_file_names
 from dataset_scripts.tables.names import has_media_suffix
 from dataset_scripts.tables.text_files import read_text
-from modeling_captioning.media_streams import is_url
+from modeling_captioning.media import is_url
 
 _BLANK_BYTES = 16
+_LONGEST_ALT_TEXT = 250  # The standard's limit.
+_DESCRIPTIONS = ("description", "exif_description")
+_TILE, _LABEL, _GAP, _COLUMNS, _OBJECTS_SHOWN = 200, 46, 10, 6, 5
+_PICTURE, _WORD, _BAR, _ROW = 300, 150, 240, 33
+# Pillow's own font has only Latin letters, so a system font with more is tried first.
+_FONTS = ("NotoSansCJK-Regular.ttc", "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
+
+Record = dict[str, Any]  # "file" and "caption"; with --num-captions also "score" and "candidates".
 
 
-class Outputs:
-    """Making this refuses, before any work, to overwrite unasked."""
+class Written(NamedTuple):
+    """What a model wrote for one input."""
 
-    def __init__(self, args: Any, inputs: list[str], output: UserFile | None) -> None:
-        policy = {"resume": args.resume, "overwrite": args.overwrite}
-        self._overwrite = args.overwrite
-        self._table = output and open_table(output, args.num_captions, args.confidence, **policy)
-        self._sidecar_of = partial(sidecar_path, extension=args.caption_extension)
-        self._sidecars = args.sidecar and FilePerInput(self._sidecar_of, inputs, **policy)
-        self._explanations = args.explain and FilePerInput(partial(explanation_path, args.explain), inputs, **policy)
-        self._xmp = args.xmp and XmpSidecars(inputs, args.overwrite, args.adobe_names)
-        # For each set of models that may have written a kept caption, a file that holds one.
-        self._authors = {frozenset([model]): args.output for model in self._table.models} if self._table else {}
-        if args.sidecar and args.resume:
-            self._authors |= _authors_of_sidecars(
-                {self._sidecar_of(file): Path(file) for file in filter(self._sidecars.has, inputs)}
-            )
+    record: Record
+    model: str  # Its digest.
+    frames: Any = None  # What it read.
+    details: Any = None  # The pipeline's result for the best caption.
 
-    def has_marks(self) -> bool:
-        return bool(self._authors)
+    def texts(self) -> list[str]:
+        return [candidate["caption"] for candidate in self.record.get("candidates", [self.record])]
 
-    def require_same_model(self, model: str) -> None:
-        for models, path in self._authors.items():
-            if model not in models:
-                raise ValueError(
-                    f"{path}: it cannot be resumed, as another model or prompt wrote it. Give the same --model and "
-                    "--prompt as then, or --overwrite in place of --resume, which also replaces people's corrections."
-                )
+    def mark(self) -> Mark:
+        return Mark.of(self.model, self.texts())
 
+    def marked(self) -> Record:
+        return {**self.record, MARK_COLUMN: str(self.mark())}
+
+
+class Output(ABC):
+    """A place where captions go. Making one refuses, before any work, to overwrite unasked."""
+
+    @abstractmethod
     def has(self, file: str) -> bool:
-        kept = [output for output in (self._table, self._sidecars, self._xmp, self._explanations) if output]
-        return bool(kept) and all(output.has(file) for output in kept)
+        """Whether it holds something for this input, and keeps that."""
 
-    def write(self, record: dict[str, Any], model: str, draw: Callable[[IO[bytes]], object]) -> None:
-        file = record["file"]
-        if self._table and not self._table.has(file):
-            self._table.write(marked(record, model))
-        if self._sidecars and not self._sidecars.has(file):
-            path, texts = self._sidecar_of(file), texts_of(record)
-            if not write_sidecar(path, file, texts, Mark.of(model, texts), self._overwrite):
-                raise ValueError(f"{path} appeared during the run and was kept; --overwrite replaces it")
-        if self._xmp and not self._xmp.has(file):
-            self._xmp.write(file, record["caption"], model)
-        if self._explanations and not self._explanations.has(file):
-            draw(picture := io.BytesIO())
-            with UserFile(self._explanations.target(file), follows_link=False) as explanation:
-                if self._overwrite or not explanation.content.strip():
-                    explanation.replace(picture.getvalue())
+    @abstractmethod
+    def write(self, written: Written) -> None:
+        """A `ValueError` fails only this input."""
+
+    def authors(self) -> dict[frozenset[str], Path]:
+        """For each set of models that may have written a kept caption, a file that holds one."""
+        return {}
 
 
-class FilePerInput:
-    def __init__(self, target: Callable[[str], Path], inputs: Sequence[str], *, resume: bool, overwrite: bool) -> None:
-        self.target, self._resume = target, resume
+class FilePerInput(Output):
+    def __init__(self, path_of: Callable[[str], Path], inputs: Sequence[str], resume: bool, overwrite: bool) -> None:
+        self._path_of, self._inputs, self._resume, self._overwrite = path_of, inputs, resume, overwrite
         owners = dict.fromkeys(map(identity, inputs), "an input")
         existing = []
         for file in inputs:
-            path = target(file)
-            if (owner := owners.setdefault(identity(str(path)), f"the output for {file}")) != f"the output for {file}":
-                raise ValueError(f"{file}: its output, {path}, is also {owner}; rename one of them")
+            path = path_of(file)
+            place = identity(str(path))
+            if place in owners:
+                raise ValueError(f"{file}: its output, {path}, is also {owners[place]}; rename one of them")
+            owners[place] = f"the output for {file}"
             if not (resume or overwrite) and is_filled(path):
                 existing.append(path)
         if existing:
@@ -91,7 +87,7 @@ class FilePerInput:
             raise ValueError(f"{existing[0]}: it exists{others}; add --resume to keep it, or --overwrite to replace it")
 
     def has(self, file: str) -> bool:
-        return self._resume and is_filled(self.target(file))
+        return self._resume and is_filled(self._path_of(file))
 
 
 def is_filled(path: Path) -> bool:
@@ -100,6 +96,35 @@ def is_filled(path: Path) -> bool:
         if path.is_file() and path.stat().st_size < _BLANK_BYTES:
             return bool(read_text(path).strip())
     return os.path.lexists(path)
+
+
+class TextFiles(FilePerInput):
+    def write(self, written: Written) -> None:
+        file = written.record["file"]
+        path = self._path_of(file)
+        if not write_sidecar(path, file, written.texts(), written.mark(), self._overwrite):
+            raise ValueError(f"{path} appeared during the run and was kept; --overwrite replaces it")
+
+    def authors(self) -> dict[frozenset[str], Path]:
+        authors: dict[frozenset[str], Path] = {}
+        kept = {self._path_of(file): Path(file) for file in self._inputs if self.has(file)}
+        for sidecar, marks in marks_of(kept).items():
+            with suppress(ValueError, OSError):  # What is not text, no model wrote.
+                for line in read_text(sidecar).strip().split("\n") if marks else ():
+                    if models := frozenset(mark.model for mark in marks if mark.covers(line)):
+                        authors.setdefault(models, sidecar)
+        return authors
+
+
+def sidecar_path(file: str, extension: str | None) -> Path:
+    """The caption file that it already has, of whatever kind, so that it never gets two."""
+    if is_url(file):
+        raise ValueError(f"{file}: no file can be written beside a URL; use --output instead of --sidecar")
+    path = Path(file) if Path(file).name not in ("", "..") else Path(identity(file))
+    is_named_by_stem = not (path.is_dir() or has_media_suffix(path.name))
+    paths = [path.parent / name for name in caption_file_names(path.stem if is_named_by_stem else path.name, extension)]
+    existing = [one for one in reversed(paths) if os.path.lexists(one)]  # `a.jpg.txt` wins, as it does in reading.
+    return next(filter(is_filled, existing), (existing or paths)[0])
 
 
 def sidecar_text(captions: Sequence[str]) -> str:
@@ -125,25 +150,83 @@ def write_sidecar(
     return True
 
 
-def _authors_of_sidecars(media_by_sidecar: dict[Path, Path]) -> dict[frozenset[str], Path]:
-    authors: dict[frozenset[str], Path] = {}
-    for sidecar, marks in marks_of(media_by_sidecar).items():
-        with suppress(ValueError, OSError):  # What is not text, no model wrote.
-            for line in read_text(sidecar).strip().split("\n") if marks else ():
-                if models := frozenset(mark.model for mark in marks if mark.covers(line)):
-                    authors.setdefault(models, sidecar)
-    return authors
+class XmpSidecars(FilePerInput):
+    """A picture that has a description keeps it, unless that is to be overwritten. The picture is never touched."""
+
+    def __init__(self, inputs: list[str], overwrite: bool, adobe_names: bool = False) -> None:
+        super().__init__(partial(_xmp_path, adobe_names), inputs, resume=not overwrite, overwrite=overwrite)
+
+    def has(self, file: str) -> bool:
+        return self._resume and is_described(file)
+
+    def write(self, written: Written) -> None:
+        self.describe(written.record["file"], written.record["caption"], written.model)
+
+    def describe(self, file: str, caption: str, model: str | None, wrote: Container[str] = ()) -> bool:
+        """False if a person's description is there, and stays. With no `model`, a person wrote the caption."""
+        with UserFile(self._path_of(file)) as sidecar:
+            found = _metadata(file)
+
+            def may_replace(*fields: str) -> bool:
+                return all(is_free(text, found.marks, wrote) for text in found.texts(*fields))
+
+            if not (self._overwrite or may_replace(*_DESCRIPTIONS)):
+                return False
+            # Photo managers read a sidecar in place of the picture's own XMP, with its rating and keywords.
+            packet = read_packet(sidecar.path) if sidecar.content.strip() else found.own_packet or Packet.parse(b"")
+            packet.set_text("description", caption)
+            if found.has_exif_description or packet.text("exif_description"):  # Immich would show that instead.
+                packet.set_text("exif_description", caption)
+            if len(caption) <= _LONGEST_ALT_TEXT and (self._overwrite or may_replace("alt_text")):
+                packet.set_text("alt_text", caption)
+            elif packet.text("alt_text") and may_replace("alt_text"):  # It would lose its mark.
+                packet.set_text("alt_text", "")
+            if model or packet.text("mark"):
+                packet.set_text("mark", str(Mark.of(model, [caption])) if model else "")
+            sidecar.replace(packet.to_bytes())
+        return True
 
 
-def sidecar_path(file: str, extension: str | None) -> Path:
-    """The caption file that it already has, of whatever kind, so that it never gets two."""
-    if is_url(file):
-        raise ValueError(f"{file}: no file can be written beside a URL; use --output instead of --sidecar")
-    path = Path(file) if Path(file).name not in ("", "..") else Path(identity(file))
-    is_named_by_stem = not (path.is_dir() or has_media_suffix(path.name))
-    paths = [path.parent / name for name in caption_file_names(path.stem if is_named_by_stem else path.name, extension)]
-    existing = [one for one in reversed(paths) if os.path.lexists(one)]  # `a.jpg.txt` wins, as it does in reading.
-    return next(filter(is_filled, existing), (existing or paths)[0])
+def _xmp_path(adobe_names: bool, file: str) -> Path:
+    """The one that it has, so that it never gets two."""
+    media = Path(file)
+    if is_url(file) or media.is_dir():
+        raise ValueError(f"{file}: only a file can have an XMP sidecar; use --output instead of --xmp")
+    names, present = xmp_names(media.name), _Present(media.parent)
+    usual = media.with_suffix(".xmp").name if adobe_names else names[0]
+    return media.with_name(next((name for name in names if name in present), usual))
+
+
+def is_described(file: str) -> bool:
+    try:
+        return not all(map(is_free, _metadata(file).texts(*_DESCRIPTIONS)))
+    except ValueError:  # Writing names the fault, and the other files go on.
+        return False
+
+
+def _metadata(file: str) -> Metadata:
+    return metadata_of(Path(file), _Present(Path(file).parent))
+
+
+class _Present:
+    """The names in a folder, as they are now: a person may describe a picture during the run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __contains__(self, name: object) -> bool:
+        return os.path.isfile(self._folder / str(name))  # noqa: PTH113 (raises for no name)
+
+
+class Explanations(FilePerInput):
+    """Draws why a model wrote a caption: its likely words, or where MLAIC looked for each word and what it found."""
+
+    def write(self, written: Written) -> None:
+        drawing = io.BytesIO()
+        draw_explanation(written.frames, written.details).save(drawing, "PNG")
+        with UserFile(self._path_of(written.record["file"]), follows_link=False) as explanation:
+            if self._overwrite or not explanation.content.strip():
+                explanation.replace(drawing.getvalue())
 
 
 def explanation_path(folder: Path, file: str) -> Path:
@@ -151,3 +234,75 @@ def explanation_path(folder: Path, file: str) -> Path:
     whole = identity(file)
     stem = re.sub(r"[^\w-]+", "_", Path(whole).stem)[:40]
     return folder / f"{stem}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}.png"
+
+
+def draw_explanation(frames: Any, result: dict[str, Any]) -> Image.Image:
+    picture = Image.fromarray(frames.pixels[len(frames.pixels) // 2])
+    return _attention_sheet(picture, result) if "attention" in result else _words_sheet(picture, result)
+
+
+def _words_sheet(picture: Image.Image, result: dict[str, Any]) -> Image.Image:
+    """The picture, and beside it a bar for the probability of each likely word."""
+    picture, words, top = _fitted(picture, _PICTURE), result["likely_words"], _GAP + 36
+    left = 3 * _GAP + _PICTURE
+    sheet = Image.new("RGB", (left + _WORD + _BAR + 60, top + _PICTURE + _GAP), "white")
+    _write(sheet, (_GAP, _GAP), result["generated_text"], 20, "black", sheet.width - 2 * _GAP)
+    sheet.paste(picture, (_GAP, top))
+    _write(sheet, (left, top), "Likely words, and the chance that a caption has each", 15, "#444444", _WORD + _BAR + 50)
+    for row, (word, chance) in enumerate(sorted(words.items(), key=lambda entry: -entry[1]), start=1):
+        y, end = top + _ROW * row, left + _WORD + round(_BAR * chance)
+        _write(sheet, (left, y), word, 18, "black", _WORD - _GAP)
+        ImageDraw.Draw(sheet).rectangle((left + _WORD, y + 2, end, y + 20), fill="#3b6fb6")
+        _write(sheet, (end + 6, y + 2), f"{chance:.0%}", 15, "#444444", 50)
+    return sheet
+
+
+def _fitted(picture: Image.Image, longest: int) -> Image.Image:
+    return picture.resize([max(1, round(side * longest / max(picture.size))) for side in picture.size])
+
+
+def _attention_sheet(picture: Image.Image, result: dict[str, Any]) -> Image.Image:
+    picture = _fitted(picture, _TILE)
+    tags = result.get("tags", [""] * len(result["tokens"]))
+    tiles = [(picture, "", "")] + [
+        (_lit(picture, weights), word, tag)
+        for weights, word, tag in zip(result["attention"], result["tokens"], tags, strict=True)
+    ]
+    headings = [(result["generated_text"], 20, "black")]
+    for title, key in (("Objects", "objects"), ("Likely words", "likely_words")):
+        if named := [f"{name} {share:.0%}" for name, share in result.get(key, {}).items()]:
+            headings.append((f"{title}: {', '.join(named[:_OBJECTS_SHOWN])}", 15, "#444444"))
+
+    top, cell_width, cell_height = _GAP + 30 * len(headings), _TILE + _GAP, picture.height + _LABEL + _GAP
+    width = _GAP + _COLUMNS * cell_width
+    sheet = Image.new("RGB", (width, top + math.ceil(len(tiles) / _COLUMNS) * cell_height), "white")
+    for line, (text, size, colour) in enumerate(headings):
+        _write(sheet, (_GAP, _GAP + 30 * line), text, size, colour, width - 2 * _GAP)
+    for index, (tile, word, tag) in enumerate(tiles):
+        x, y = _GAP + index % _COLUMNS * cell_width, top + index // _COLUMNS * cell_height
+        sheet.paste(tile, (x, y))
+        _write(sheet, (x, y + picture.height + 3), word, 18, "black", _TILE)
+        _write(sheet, (x, y + picture.height + 27), tag, 13, "#444444", _TILE)
+    return sheet
+
+
+def _lit(picture: Image.Image, weights: np.ndarray) -> Image.Image:
+    """The picture, dimmed where the word's attention is low against its peak."""
+    light = Image.fromarray(np.uint8(255 * weights / weights.max())).resize(picture.size, Image.Resampling.BICUBIC)
+    dimmed = Image.blend(picture.convert("L").convert("RGB"), Image.new("RGB", picture.size, "#000020"), 0.75)
+    return Image.composite(Image.blend(picture, Image.new("RGB", picture.size, "#ffd000"), 0.25), dimmed, light)
+
+
+def _write(sheet: Image.Image, place: tuple[int, int], text: str, size: int, colour: str, width: int) -> None:
+    text = " ".join(text.split())
+    while size > 7 and _font(size).getlength(text) > width:
+        size -= 1
+    ImageDraw.Draw(sheet).text(place, text, fill=colour, font=_font(size))
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in _FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)

@@ -1,11 +1,14 @@
-"""The options that name a model and say how it decodes, and the pipeline that they give."""
+"""The options that name a model and say how it decodes, the pipeline that they give, and the model's digest."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from caption_common.messages import quiet_transformers
 from caption_common.options import option, options_of
 
 logger = logging.getLogger(__name__)
@@ -18,7 +21,8 @@ _CONFIDENCE_NOTICES = {
 }
 
 DETAILED_PROMPT = "Describe this picture in detail."
-_LONGEST_ANSWER = 400  # tokens
+# The first that a folder has. transformers, too, passes over the pickles if there are safetensors.
+_WEIGHTS = ("*model*.safetensors", "*model*.bin", "decoder.safetensors")
 
 _model = partial(option, group="the model")
 _decoding = partial(option, None, group="decoding (the defaults are saved with the model)")
@@ -91,70 +95,26 @@ def pipeline(
         image_processor: For a model of transformers: settings to change in its image processor.
         options: `processor`, `device`, `dtype`, `revision`, `token`, `batch_size`, and defaults for each call, such as
             `num_beams`.
+
+    Example:
+        captioner.pipeline("my-captioner")("photo.jpg")  # [{"generated_text": "a dog runs on the grass"}]
     """
-    from modeling_captioning import loading
+    from modeling_captioning.model_folder import TASK
+    from modeling_captioning.pipeline_captioning import CaptioningPipeline
+    from trainers.loading import for_captioning
 
     model = _chat_model() if model is None and prompt is not None else model
-    sources = model if isinstance(model, list | tuple) else [model]
-    hub_options = {name: options[name] for name in ("revision", "token") if options.get(name) is not None}
-    if not (stock := [source for source in sources if not loading.is_ours(source, **hub_options)]):
-        if prompt is not None or image_processor:
-            raise ValueError(
-                "This package's own models write as they were trained to, and take no prompt and no --image-processor. "
-                "Leave it out, or leave out --model to ask SmolVLM."
-            )
-        return loading.pipeline(model, **options)
-    if len(sources) > 1:
-        name = stock[0] if isinstance(stock[0], str | Path) else type(stock[0]).__name__
-        raise ValueError(f"{name} is a model of transformers, and an ensemble takes only this package's own.")
-    return _stock_pipeline(stock[0], prompt=prompt, image_processor=image_processor, **options)
+    settings = {name: options.pop(name, None) for name in ("processor", "dtype", "revision", "token")}
+    settings |= {"prompt": prompt, "image_processor": image_processor or None}
+    given = {name: value for name, value in settings.items() if value is not None}
+    return CaptioningPipeline(for_captioning(model, options.get("device"), **given), task=TASK, **options)
 
 
-def _stock_pipeline(model: Any, **options: Any) -> Any:
-    from modeling_captioning.pipeline_captioning import TASK, CaptioningPipeline
-    from trainers import StockCaptioner
-
-    names = ("processor", "prompt", "image_processor", "dtype", "revision", "token")
-    settings = {name: value for name in names if (value := options.pop(name, None)) is not None}
-    if isinstance(model, str | Path):
-        model = StockCaptioner(model, **_suited(model, settings, options.get("device")) | settings)
-        config = model.model.generation_config
-        if "prompt" in settings and model.prompter.family == "chat":
-            model.drops_cut_sentence = True
-            if not (config.max_new_tokens or config.max_length):
-                model.set_decoding({"max_new_tokens": _LONGEST_ANSWER})
-    elif isinstance(model, StockCaptioner):
-        if settings:
-            raise ValueError(f"A StockCaptioner holds its own settings. Give {min(settings)} to that.")
-    elif "dtype" in settings:
-        raise ValueError("dtype applies when a model is loaded. For a model in memory, call model.to(dtype).")
-    else:
-        model = StockCaptioner(model, **settings) if settings else StockCaptioner.of(model, None)
-    return CaptioningPipeline(model.model, predictor=model, task=TASK, **options)
-
-
-def _suited(source: str | Path, settings: dict[str, Any], device: Any) -> dict[str, Any]:
-    """Defaults for this machine. A model that this package has trained reads pictures as it did then."""
-    import torch
-
-    from modeling_captioning.devices import best_device
-    from trainers.adapters.stock.machine import fastest_dtype, is_as_published, lighter_pictures
-
-    hub_options = {name: settings[name] for name in settings.keys() & {"revision", "token"}}
-    if not is_as_published(source, **hub_options):
-        return {"dtype": "auto"}
-    device = best_device() if device is None else torch.device("cpu" if device == -1 else device)
-    suited = {"dtype": fastest_dtype(source, device, **hub_options)}
-    if not settings.keys() & {"processor", "image_processor"}:
-        suited["image_processor"] = lighter_pictures(source, device, **hub_options)
-    return suited
-
-
+@quiet_transformers()
 def load_pipeline(args: ModelOptions) -> Any:
     import torch
 
-    from modeling_captioning.devices import best_device, describe_device
-    from modeling_captioning.memory import advising
+    from modeling_captioning.devices import advising, best_device, describe_device
 
     if args.device is not None:
         try:
@@ -164,14 +124,14 @@ def load_pipeline(args: ModelOptions) -> Any:
     options = {name: getattr(args, name) for name in ("image_processor", "revision", "dtype")}
     with advising("Loading the model", "Free the device, or add --dtype bfloat16 or --device cpu."):
         pipe = pipeline(args.sources(), prompt=args.request(), device=args.device or best_device(), **options)
-    logger.info("Using %s.", describe_device(pipe.predictor.device))
+    logger.info("Using %s.", describe_device(pipe.model.device))
     torch.manual_seed(args.seed)
     return pipe
 
 
 def confidence_options(pipe: Any) -> dict[str, Any]:
     """What asks `pipe` for its confidence. Says which kind that is, or refuses a model that has none."""
-    logger.info("%s", _CONFIDENCE_NOTICES[pipe.predictor.confidence_kind()])
+    logger.info("%s", _CONFIDENCE_NOTICES[pipe.model.confidence_kind()])
     return {"return_confidence": True}
 
 
@@ -179,5 +139,36 @@ def several_captions(pipe: Any, decoding: dict[str, Any], count: int) -> dict[st
     """What asks `pipe` for up to `count` captions. The beam is widened, unless `decoding` sets it or samples."""
     if decoding.get("do_sample"):
         return {"num_return_sequences": count}
-    beams = decoding.get("num_beams") or max(count, pipe.predictor.decoding()["num_beams"])
+    beams = decoding.get("num_beams") or max(count, pipe.model.decoding()["num_beams"])
     return {"num_beams": beams, "num_return_sequences": min(count, beams)}
+
+
+def model_digest(args: ModelOptions, prompt: str | None, *affixes: str) -> str:
+    """Of the weights as they are stored, so it is the same in any folder, on any device and in any dtype."""
+    from dataset_scripts.cache import file_digests
+    from dataset_scripts.readers.marks import short_digest
+
+    weights = sorted(file_digests(_weight_files(model, args.revision)) for model in args.sources())
+    return short_digest(json.dumps([weights, prompt, *(affixes if any(affixes) else ())]))
+
+
+def _weight_files(model: str | None, revision: str | None) -> list[str]:
+    folder = folder_of(model, revision).absolute()
+    for pattern in _WEIGHTS:
+        if files := sorted(folder.glob(pattern)):
+            return list(map(str, files))
+    raise ValueError(f"Cannot find the files that hold the weights of {model}. Save it with save_pretrained.")
+
+
+def folder_of(model: str | None, revision: str | None) -> Path:
+    """Where a model's files are. It must have been loaded, which downloads it. None is the bundled one."""
+    from modeling_captioning import bundled
+    from modeling_captioning.model_folder import optional_file
+
+    if model is None:
+        return bundled.FOLDER
+    for name in ("adapter_config.json", "config.json"):
+        with suppress(ConnectionError):  # The cache need not know that a model lacks the other one.
+            if config := optional_file(model, name, revision=revision, local_files_only=True):
+                return config.parent
+    return Path(model)

@@ -13,7 +13,7 @@ from typing import IO, Self
 from filelock import FileLock, Timeout
 
 from caption_common.atomic import new_file
-from dataset_scripts.cache.file_digests import file_stamp
+from dataset_scripts.cache import file_stamp
 from dataset_scripts.readers.marks import Mark, short_digest
 
 
@@ -122,3 +122,23 @@ class UserFile:
 def _flush(stream: IO[bytes]) -> None:
     stream.flush()
     os.fsync(stream.fileno())
+
+
+def check_output_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder: name a file to write")
+    if path.is_file() and not overwrite:
+        raise FileExistsError(f"{path} exists: choose another name, or add --overwrite")
+    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+        raise PermissionError(f"cannot write {path}, because {nearest} is read-only or no folder: choose another place")
+
+
+def write_lines(path: Path, lines: Iterable[str], overwrite: bool) -> None:
+    text = "".join(f"{line}\n" for line in lines)
+    if path.exists() and not path.is_file():  # A pipe.
+        path.write_bytes(text.encode())
+        return
+    with UserFile(path) as file:
+        check_output_file(path, overwrite)  # Again, since it may have appeared during the run.
+        file.replace(text.encode())

@@ -3,42 +3,43 @@
 from itertools import pairwise
 from typing import Any
 
-from captioner.reports.findings import Findings, Group
-from captioner.reports.statistics import Estimate
-from captioner.reports.table_formats import shown
+from caption_common.messages import counted
+from captioner.reports.findings import Estimate, Findings, Group
+from captioner.reports.tables import shown
 from captioner.runs.scored_inputs import INCLUDED, LEFT_OUT, OUT_OF_FOLD
 from captioner.runs.verdict import advice, changes_by_stage, whether_copying_does_as_well, whether_it_helped
 from model_cards.card import is_from_nothing, kept_stages
+from trainers.validation import FEW_INPUTS
 
 
 def answers(findings: Findings) -> list[str]:
-    if findings.run:
-        record = findings.run
+    if record := findings.run:
         return [
-            *_headline(findings),
+            *_whether_it_helped(findings, record),
             *whether_copying_does_as_well(record["stages"][-1]),
             *_on_the_data(findings),
             *_seen(findings),
             _what_it_learnt(record),
-            *_in_training(findings),
+            *_in_training(findings, record),
         ]
     if not findings.settings:
         return ["No cell has finished, so there is nothing to compare."]
+    captions = _more_captions(findings)
+    training_inputs = counted(findings.best_at(findings.settings[0]).mean_result("inputs") or 0, "training input")
     return [
-        *_more_captions(findings),
+        " ".join([*captions[:1], _evidence(findings)]),
+        *captions[1:],
         *_objectives(findings),
         *_budget(findings),
-        _scope(findings),
+        f"All this holds for {training_inputs}. With many more or fewer, it may differ.",
         *_same_models(findings),
         *_seen(findings),
     ]
 
 
-def _headline(findings: Findings) -> list[str]:
+def _whether_it_helped(findings: Findings, record: dict[str, Any]) -> list[str]:
     """By the given data if it has both scores, and else by the run's own validation."""
-    record: Any = findings.run
-    scored = [group for group in findings.plain if group.cider]
-    if scored and kept_stages(record["stages"]) and (gain := scored[-1].gain_over(findings.start)):
+    if findings.scored and kept_stages(record["stages"]) and (gain := findings.scored[-1].gain_over(findings.start)):
         if gain.is_clear:
             return ["Training helped." if gain.mean > 0 else "Training made these captions worse."]
         return ["Training made no clear difference to these captions."]
@@ -46,9 +47,12 @@ def _headline(findings: Findings) -> list[str]:
     return [whether_it_helped(record["stages"], run)] if changes_by_stage(record["stages"], run) else []
 
 
-def _scope(findings: Findings) -> str:
-    inputs = findings.best_at(findings.settings[0]).mean_result("inputs")
-    return f"All this holds for {inputs:,.0f} training inputs. With many more or fewer, it may differ."
+def _evidence(findings: Findings) -> str:
+    seeds = min(len(findings.best_at(captions).scores) for captions in findings.settings)
+    evidence = f"This rests on {findings.scored_inputs} and {counted(seeds, 'seed')}"
+    if len(findings.inputs["references"]) < FEW_INPUTS or seeds == 1:
+        return f"{evidence}, which is too little to rely on."
+    return f"{evidence}."
 
 
 def _same_models(findings: Findings) -> list[str]:
@@ -62,8 +66,8 @@ def _same_models(findings: Findings) -> list[str]:
     for group in findings.plain:
         if group.kind.warm_up and (seeds := [str(seed) for seed, one in group.results.items() if one["step"] == 0]):
             sentences.append(
-                f"With {group.kind.label} and seed {', '.join(seeds)}, {group.objective} never beat its start, so "
-                "it is the same model as XE."
+                f"With {group.kind.label} and {'seeds' if seeds[1:] else 'seed'} {', '.join(seeds)}, "
+                f"{group.objective} never beat its start, so it is the same model as XE."
             )
     return sentences
 
@@ -78,27 +82,26 @@ def _what_it_learnt(record: dict[str, Any]) -> str:
     data = max(kept, key=lambda stage: (stage["objective"] != "text", stage["data"]["captions"]))["data"]
     by_model = f" ({data['model_labelled']:,} model-labelled)" if "model_labelled" in data else ""
     return (
-        f"This run learnt from {data['inputs']:,} inputs with {data['captions']:,} captions{by_model}, starting from "
-        f"{origin}."
+        f"This run learnt from {counted(data['inputs'], 'input')} with {counted(data['captions'], 'caption')}"
+        f"{by_model}, starting from {origin}."
     )
 
 
 def _on_the_data(findings: Findings) -> list[str]:
     """Every score here is on the same inputs."""
-    if not (scored := [group for group in findings.plain if group.cider]):
+    if not findings.scored:
         return []
-    inputs = f"On {len(findings.inputs['ids']):,} {findings.split} inputs"
+    inputs = findings.scored_inputs
     if findings.split == OUT_OF_FOLD:
-        inputs = (
-            f"On {len(findings.inputs['ids']):,} training inputs, each captioned out of fold by a model that had not "
-            "learnt from it"
-        )
-    final, start = scored[-1], findings.start
-    sentences = [f"{inputs}, CIDEr-D is {shown(final.cider)}."]
+        inputs = counted(len(findings.inputs["ids"]), "training input")
+        inputs += ", each captioned out of fold by a model that had not learnt from it"
+    final, start = findings.scored[-1], findings.start
     if start and (gain := final.gain_over(start)):
-        sentences = [f"{inputs}, CIDEr-D is {shown(start.cider)} before training and {shown(final.cider)} after."]
-        sentences[0] += f" That is {_amount(gain)}{_doubt(gain)}"
-    if gain := final.gain_over(findings.like(final, objective="xe")):
+        scores = f"{shown(start.cider)} before training and {shown(final.cider)} after"
+        sentences = [f"On {inputs}, CIDEr-D is {scores}. That is {_amount(gain)}{_doubt(gain)}"]
+    else:
+        sentences = [f"On {inputs}, CIDEr-D is {shown(final.cider)}."]
+    if gain := findings.gain(final, objective="xe"):
         sentences.append(f"There, {final.objective} adds {_amount(gain)} to XE{_doubt(gain)}")
     return sentences
 
@@ -109,17 +112,16 @@ def _doubt(gain: Estimate) -> str:
 
 def _seen(findings: Findings) -> list[str]:
     if left_out := findings.counts.get(LEFT_OUT):
-        return [f"{left_out:,} more inputs were left out, since training had seen them or their copies."]
+        inputs = "1 more input was" if left_out == 1 else f"{left_out:,} more inputs were"
+        return [f"{inputs} left out, since training had seen the same or a copy."]
     if included := findings.counts.get(INCLUDED):
         return [f"Training had seen {included:,} of those inputs or their copies, which flatters the score."]
     return []
 
 
-def _in_training(findings: Findings) -> list[str]:
+def _in_training(findings: Findings, record: dict[str, Any]) -> list[str]:
     """The run's own verdict."""
-    record: Any = findings.run
-    run = record.get("run", {})
-    if not (lines := changes_by_stage(record["stages"], run)):
+    if not (lines := changes_by_stage(record["stages"], record.get("run", {}))):
         return ["Training validated nothing."]
     if findings.split == OUT_OF_FOLD and len(record["stages"]) == 1:  # Its own scores have just been given.
         return [*lines[2:], *advice(record)]
@@ -128,7 +130,7 @@ def _in_training(findings: Findings) -> list[str]:
 
 
 def _amount(found: Estimate) -> str:
-    return f"{found.mean:+.1f} CIDEr-D ({found.low:+.1f} to {found.high:+.1f})"
+    return f"{found.mean:+z.1f} CIDEr-D ({found.low:+z.1f} to {found.high:+z.1f})"
 
 
 def _per_input(group: Group) -> float:
@@ -143,19 +145,15 @@ def _captions(group: Group) -> str:
 def _more_captions(findings: Findings) -> list[str]:
     best = [findings.best_at(captions) for captions in findings.settings]
     if len(best) == 1:
-        group, validation = best[0], best[0].mean_result("validation")
-        reached = "has no validation score" if validation is None else f"reaches validation CIDEr-D {validation:.1f}"
-        if group.cider:
-            reached = f"reaches CIDEr-D {group.cider.mean:.1f} ({group.cider.low:.1f} to {group.cider.high:.1f})"
         return [
-            f"With {_captions(group)} per input, {group.objective} {reached}.",
+            f"With {_captions(best[0])} per input, {best[0].objective} reaches CIDEr-D {shown(best[0].cider)}.",
             "What another caption per input buys is not measured: that takes a study with two numbers of captions.",
         ]
     sentences = []
     for fewer, more in pairwise(best):
         if found := more.gain_over(fewer):
             added = _per_input(more) - _per_input(fewer)
-            each = f", or {found.mean / added:+.1f} for each added caption" if added > 1.05 else ""
+            each = f", or {found.mean / added:+z.1f} for each added caption" if added > 1.05 else ""
             doubt = "" if found.is_clear else " That could be chance."
             sentences.append(
                 f"Going from {_captions(fewer)} per input to {_captions(more).split()[0]} buys {_amount(found)}{each}."
@@ -170,9 +168,9 @@ def _objectives(findings: Findings) -> list[str]:
     clauses = []
     for name, other in pairs:
         if found := name in fewest and fewest[name].gain_over(fewest.get(other)):
-            verb = (
-                ("beats" if found.mean > 0 else "is worse than") if found.is_clear else "does not clearly differ from"
-            )
+            verb = "does not clearly differ from"
+            if found.is_clear:
+                verb = "beats" if found.mean > 0 else "is worse than"
             clauses.append(f"{fewest[name].objective} {verb} {fewest[other].objective}: {_amount(found)}.")
     captions = _captions(findings.best_at(findings.settings[0]))
     return [f"With {captions} per input, {' '.join(clauses)}"] if clauses else []

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from captioner.reports.findings import Findings
-from captioner.reports.tables import REWARD_KINDS, measured_noise
+from captioner.reports.tables import REWARD_KINDS
 from captioner.studies.grid import OBJECTIVES, setting_label
 from trainers.variance import REWARD_BOUNDS
 
@@ -21,6 +21,7 @@ def _panels(rows: int, columns: int, height: float = 3.0, **shared: str | bool) 
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", color="#e6e6e6")
         panel.set_axisbelow(True)
+        panel.ticklabel_format(axis="y", style="plain", useOffset=False)
     return figure, panels
 
 
@@ -31,8 +32,7 @@ def _legend(figure: Figure) -> None:
 
 def scores_chart(findings: Findings) -> Figure | None:
     """The paper's Figure 1."""
-    scored = [group for group in findings.plain if group.cider]
-    if not scored:
+    if not (scored := findings.scored):
         return None
     figure, ((panel,),) = _panels(1, 1, height=3.8)
     objectives = [name for name in OBJECTIVES if any(group.kind.objective == name for group in scored)]
@@ -52,7 +52,7 @@ def scores_chart(findings: Findings) -> Figure | None:
 
 def rewards_chart(findings: Findings) -> Figure | None:
     """The paper's Figure 3."""
-    if not (noise := measured_noise(findings)):
+    if not (noise := findings.noise):
         return None
     figure, (panels,) = _panels(1, len(REWARD_KINDS), sharey=True)
     low, high = (round(100 * bound) for bound in REWARD_BOUNDS)
@@ -67,7 +67,7 @@ def rewards_chart(findings: Findings) -> Figure | None:
 
 
 def variance_chart(findings: Findings) -> Figure | None:
-    if not (noise := measured_noise(findings)):
+    if not (noise := findings.noise):
         return None
     titles = {"baseline": "Baseline, over references", "advantage": "Advantage", "gradient": "Gradient"}
     first = next(iter(noise.values()))["variance"]

@@ -1,197 +1,189 @@
-"""Chooses what a run starts from, and gives the defaults that suit that start."""
+"""Chooses what a run starts from, says why, and says how long it will take."""
 
 import logging
-from dataclasses import fields
-from functools import partial
-from pathlib import Path
+import re
+from statistics import mean
+from typing import NamedTuple
 
-import yaml
+from accelerate import PartialState
 from datasets import DatasetDict
-from transformers import PreTrainedConfig
 
 from caption_common.messages import muted
-from captioner.runs.caption_traits import first_captions, follows_form, is_foreign_text, must_be_spelt
-from captioner.runs.media_traits import has_ordered_frames, has_several_frames
-from captioner.runs.picking import pick_start
-from captioner.runs.settings import BUNDLED, DEFAULT_RL, STOCK, VLM, Layer, Settings, merged
-from captioner.runs.task_labels import SYNTAX_IS_OFF
-from captioner.runs.user_settings import UserSettings, checked, in_sections
-from dataset_scripts.context import context_columns
-from dataset_scripts.model_captions import all_captions
-from dataset_scripts.stored_features.locators import has_stored_features
-from modeling_captioning import bundled, modeling_vlm
-from modeling_captioning.architectures import ARCHITECTURES
-from modeling_captioning.hub_download import optional_file
-from modeling_captioning.loading import is_stock, read_config
-from modeling_captioning.model_folder import BRIDGE_NAME
-from modeling_captioning.modeling_base import DROPOUT_LAYERS
-from trainers import CaptionTrainingArguments, GPCTrainingArguments
-from trainers.adapters.stock.machine import training_defaults
+from caption_common.progress import current_display, in_words
+from captioner.runs.settings import BUNDLED, VLM, Layer, merged
+from captioner.runs.starts import named_start, start_for
+from captioner.runs.starts.base import Start, motion_defaults, start_file
+from captioner.runs.traits import (
+    first_captions,
+    has_several_frames,
+    is_foreign_data,
+    is_foreign_text,
+    must_be_spelt,
+    repeat_each_other,
+)
+from captioner.runs.user_settings import UserSettings
+from captioner.runs.validation_inputs import MOST_CROSS_VALIDATED, USUAL_FOLDS, folds_to_train
+from dataset_scripts.schema import all_captions, context_columns, has_stored_features
+from modeling_captioning.devices import measured_speed
+from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 
 logger = logging.getLogger(__name__)
 
-_STARTS = Path(__file__).with_name("starts")
+_NAMES = {VLM: "SmolVLM-256M", BUNDLED: "the bundled model"}
+_FLAGS = {VLM: "--model vlm", BUNDLED: "--init bundled"}
 _ENOUGH_FOR_A_LANGUAGE = 2000  # captions
-_FEWEST_FOR_RL = 100  # inputs
-# A new model works these out from its backbone and its vocabulary.
-_DERIVED = ("format_version", "stored_features", "feature_size", "grid_size", "pooling", "vocab_size")
-_SET_BY_FLAGS = ("train_backbone", "sees_motion", "has_likely_words")
+_ENOUGH_FOR_A_SMALL_MODEL = 5000  # captioned inputs
+
+
+class Prices(NamedTuple):
+    """In operations of a large matrix product, fitted to timed runs."""
+
+    frame: float
+    trained_token: float
+    sampled_token: float  # In RL, which draws it and then trains on it.
+    caption: float  # For each token of a validation caption, with all that decoding tries on the way.
+    confidence: float  # The same, with the search or the samples that calibrate its confidence.
+    overhead: float
+
+
+class Cost(NamedTuple):
+    reading: float
+    training: float
 
 
 def choose_start(given: UserSettings, data: DatasetDict, tells_time: bool = True) -> Layer:
     """The defaults of the start that the user named, or else of the one that suits the data."""
-    values = given.values
-    if init := values.get("init"):
-        return _going_on_from(init, values, data)
-    if values.keys() & {"model", "backbone"} or values["architecture"]:
-        return _new_model(values, data)
+    values, starts = given.values, {VLM: start_for(VLM), BUNDLED: named_start({"init": BUNDLED})}
+    named = named_start(values)
+    if values.keys() & {"init", "model", "backbone"} or values["architecture"]:
+        return named.defaults(values, data)
     if context_columns(data):
         logger.info("Starting from SmolVLM-256M, since it can read the facts of --context-column.")
-        return _new_model(values | {"model": VLM}, data)
+        return starts[VLM].defaults(values, data)
     if has_stored_features(data):
         logger.info("Starting from nothing, since the bundled model reads pictures. --model names another decoder.")
-        return _new_model(values, data, "features")
+        return merged(named.defaults(values, data), start_file("features"))
     if values.get("tokenizer") == "subword":
         logger.info("Starting from nothing, on SigLIP, since subwords need a vocabulary of their own.")
-        return merged(_new_model(values, data, "new"), {"keep_style": False})
+        return merged(_on_siglip(named, values, data), {"keep_style": False})
     if "text" in data:
         logger.info("Starting from the bundled model, which can learn from sentences without pictures.")
-        return _going_on_from(BUNDLED, values, data)
-    if "motion" in values and not values.get("teacher"):
-        logger.info("Starting from the bundled model, since --motion and --no-motion are its settings.")
-        return _going_on_from(BUNDLED, values, data)
+        return starts[BUNDLED].defaults(values, data)
     if values.get("teacher"):
         logger.info("Starting from the bundled model, since a student should be fast. --model vlm starts from SmolVLM.")
-        return merged(_going_on_from(BUNDLED, values, data), _student(values, data))
-    if _is_foreign(data) and sum(map(len, all_captions(data["train"]))) > _ENOUGH_FOR_A_LANGUAGE:
+        return merged(starts[BUNDLED].defaults(values, data), _student(values, data))
+    if "motion" in values:
+        logger.info("Starting from the bundled model, since --motion and --no-motion are its settings.")
+        return starts[BUNDLED].defaults(values, data)
+    if "train" not in data:  # The plan says what is wrong with it.
+        return starts[BUNDLED].defaults(values, data)
+    if is_foreign_data(data) and sum(map(len, all_captions(data["train"]))) > _ENOUGH_FOR_A_LANGUAGE:
         logger.info(
             "Starting from nothing, on SigLIP, since these captions are not English, and are enough to teach their "
             "language. --init bundled starts from the bundled model."
         )
-        return _new_model(values, data, "new")
-    starts = {VLM: partial(_new_model, values | {"model": VLM}), BUNDLED: partial(_going_on_from, BUNDLED, values)}
-    if "train" not in data:  # The plan says what is wrong with it.
-        return starts[BUNDLED](data)
-    with muted():  # Only the chosen start may say what it will do.
-        settings = {name: merged(defaults_for(data), values) for name, defaults_for in starts.items()}
-    return starts[pick_start(data, settings, tells_time)](data)
+        return _on_siglip(named, values, data)
+    has_clips, captioned = has_several_frames(data["train"]), sum(map(bool, all_captions(data["train"])))
+    inputs = min(captioned, values.get("train_inputs") or captioned)
+    chosen, reason = start_and_reason(first_captions(data["train"]), has_clips, inputs)
+    logger.info("Starting from %s, %s.", _NAMES[chosen], reason)
+    defaults, other = starts[chosen].defaults(values, data), BUNDLED if chosen == VLM else VLM
+    if tells_time:
+        with muted():  # Only the chosen start may say what it will do.
+            layers = {chosen: defaults, other: starts[other].defaults(values, data)}
+        _tell_time({name: cost_of(name, data, merged(layer, values), has_clips) for name, layer in layers.items()})
+    return defaults
 
 
-def architecture_of_init(init: str) -> str:
-    if init != BUNDLED and is_stock(init):
-        return STOCK
-    return read_config(bundled.FOLDER if init == BUNDLED else init)[0]
-
-
-def _is_foreign(data: DatasetDict) -> bool:
-    parts = [data[split] for split in ("train", "uncaptioned") if split in data]  # A teacher may have written all.
-    return bool(parts) and is_foreign_text([caption for rows in parts for caption in first_captions(rows)])
-
-
-def _new_model(values: Layer, data: DatasetDict, start: str | None = None) -> Layer:
-    name = values.get("model", Settings.model)
-    model_class = ARCHITECTURES[name]
-    if name == VLM:  # Its sizes are those of the published model.
-        start_model = {"model": VLM, "backbone": modeling_vlm.DEFAULT_VLM, "decoding": _vlm_decoding(data)}
-        return merged(_vlm_defaults(data), start_model)
-    recipe = in_sections(checked(model_class.default_recipe))
-    if values["decoding"]:  # Two ways to decode do not mix.
-        recipe["decoding"] = {}
-    config = {entry.name: entry.default for entry in fields(model_class.config_class)}
-    untouched = {
-        "architecture": chosen_sizes(config, has_stored_features(data)),
-        "decoding": model_class.default_decoding,
-    }
-    layers = [_stage_defaults("scratch"), _start_file("scratch"), {"model": name, **untouched}, recipe]
-    if name == "mlaic" and not values.keys() & {"syntax", "tag_file"} and _is_foreign(data):
-        logger.warning(SYNTAX_IS_OFF)
-        layers.append({"syntax": False})
-    return merged(*layers, _start_file(start) if start else {}, _motion(values, data) if start == "new" else {})
-
-
-def chosen_sizes(config: Layer, stored_features: bool) -> Layer:
-    """Those of a config's values that are a choice. The dropout of stored features depends on their width."""
-    derived = (*_DERIVED, *_SET_BY_FLAGS, *(["feature_dropout"] if stored_features else []))
-    return {
-        name: value
-        for name, value in config.items()
-        if isinstance(value, int | float | str)
-        and not (name in derived or name.endswith("_token_id") or hasattr(PreTrainedConfig, name))
-    }
-
-
-def _going_on_from(init: str, values: Layer, data: DatasetDict) -> Layer:
-    architecture = architecture_of_init(init)
-    config = {} if architecture == STOCK else read_config(bundled.FOLDER if init == BUNDLED else init)[1]
-    for name, value in values["architecture"].items():
-        if value != config.get(name) and (architecture == STOCK or name not in DROPOUT_LAYERS):
-            kind = "a model of transformers" if architecture == STOCK else "a trained model"
-            raise ValueError(f"{init} is {kind}, so {name} cannot be {value}. Leave out --init, or the architecture.")
-    if architecture == STOCK:
-        suited = {**training_defaults(init, values), "init": init}
-        has_adapters = (suited | values).get("lora_rank") or optional_file(init, "adapter_config.json")
-        return merged(_stage_defaults("lora" if has_adapters else "pretrained"), _start_file(STOCK), suited)
-    # A saved model brings its own sizes and decoding.
-    recipe = in_sections(checked(ARCHITECTURES[architecture].default_recipe))
-    recipe.update(architecture={}, decoding={})
-    layers = (
-        [_vlm_defaults(data)] if architecture == VLM else [_stage_defaults("scratch"), _start_file("scratch"), recipe]
-    )
-    if init == BUNDLED or optional_file(init, BRIDGE_NAME):
-        layers.append(_start_file(BUNDLED))
-    if init == BUNDLED:
-        layers += [_motion(values, data), {"objective": DEFAULT_RL} if _gains_from_rl(values, data) else {}]
-    if init == BUNDLED and _is_foreign(data):
-        layers.append(_start_file("bundled-language"))
-    return merged(*layers, {"init": init, "model": architecture, "backbone": config.get("backbone_name")})
+def _on_siglip(start: Start, values: Layer, data: DatasetDict) -> Layer:
+    return merged(start.defaults(values, data), start_file("new"), motion_defaults(values, data))
 
 
 def _student(values: Layer, data: DatasetDict) -> Layer:
     if "train" in data and any(data["train"]["captions"][:]):
         return {}
-    return _start_file("student") | ({"decoding": {}} if values["decoding"] else {})
+    return start_file("student") | ({"decoding": {}} if values["decoding"] else {})
 
 
-def _gains_from_rl(values: Layer, data: DatasetDict) -> bool:
-    """With fewer inputs, validation could not tell. A form is learnt to the letter by XE, and RL can only spoil it."""
-    captioned = sum(map(bool, data["train"]["captions"][:])) if "train" in data else 0
-    is_enough = min(captioned, values.get("train_inputs") or captioned) >= _FEWEST_FOR_RL
-    return is_enough and not follows_form(first_captions(data["train"]))
+def _tell_time(costs: dict[str, Cost]) -> None:
+    """Takes the chosen start first."""
+    (cost, other_cost), (_, other), processes = costs.values(), costs, PartialState()
+    speed = measured_speed(processes.device) * processes.num_processes
+    current_display().expect_seconds(cost.training / speed)
+    logger.info(
+        "The run should take %s here, or less if its inputs are in the cache. With %s, it would start from %s and "
+        "take %s.",
+        *(in_words(sum(cost) / speed), _FLAGS[other], _NAMES[other], in_words(sum(other_cost) / speed)),
+    )
 
 
-def _motion(values: Layer, data: DatasetDict) -> Layer:
-    if "motion" in values or "train" not in data or not has_several_frames(data["train"]):
-        return {}
-    if has_ordered_frames(data["train"]):
-        logger.info("These inputs are clips, so the model also sees what moves. --no-motion reads frames as a set.")
-        return {"motion": True}
-    logger.info("These inputs look like views of one thing, so their order is not seen. --motion reads them as clips.")
-    return {}
+def start_and_reason(captions: list[str], has_clips: bool, inputs: int) -> tuple[str, str]:
+    """SmolVLM, but for three kinds of data."""
+    if is_foreign_text(captions):
+        return BUNDLED, "since these captions are not English, and its text tower knows many languages"
+    is_spelt = must_be_spelt(captions)
+    # Clips with a few set captions most often differ in what moves, which only the bundled model sees.
+    if repeat_each_other(captions) and (has_clips or not is_spelt):
+        return BUNDLED, "since these captions repeat each other, and it is the better at telling a few kinds apart"
+    if is_spelt:
+        return VLM, "since these captions follow a form or hold names and numbers, which it can read and spell"
+    if inputs > _ENOUGH_FOR_A_SMALL_MODEL:
+        return BUNDLED, "since this many inputs can teach a small model, in a fraction of the time"
+    return VLM, "since these captions are varied, and it writes the best English from few of them"
 
 
-def _has_form(data: DatasetDict) -> bool:
-    """Facts must be copied to the letter too."""
-    return bool(context_columns(data)) or ("train" in data and follows_form(first_captions(data["train"])))
+_PRICES = {
+    VLM: Prices(frame=330e9, trained_token=1.4e9, sampled_token=1.8e9, caption=1.5e9, confidence=12e9, overhead=5e12),
+    BUNDLED: Prices(
+        frame=50e9, trained_token=0.03e9, sampled_token=0.025e9, caption=0.1e9, confidence=0.2e9, overhead=12e12
+    ),
+}
+# SmolVLM's likely words take a second picture's time. The bundled model's ninth frame is a close-up of what moves.
+_FRAMES_OF_A_CLIP = {VLM: 2, BUNDLED: 9}
+_TOKENS_BESIDE_WORDS = {VLM: 6, BUNDLED: 1}  # The end, and what reading a request costs.
+_MOST_CALIBRATED = 300
+_ROUGH_TOKEN = re.compile(r"[A-Z]?[a-z]{1,7}|[A-Z]{1,2}|\S")
 
 
-def _has_titles(data: DatasetDict) -> bool:
-    return "train" in data and must_be_spelt(first_captions(data["train"]))
+def cost_of(start: str, data: DatasetDict, settings: Layer, has_clips: bool) -> Cost:
+    """Roughly how many operations a run of the bare command takes, from an empty cache."""
+    prices, xe, train = _PRICES[start], settings["xe"], data["train"]
+    counts = [min(len(texts), settings.get("captions_per_image") or len(texts)) for texts in all_captions(train)]
+    counts = [count for count in counts if count][: settings.get("train_inputs")]
+    lengths = [len(_ROUGH_TOKEN.findall(caption)) for caption in first_captions(train)]
+    tokens = _TOKENS_BESIDE_WORDS[start] + mean(lengths or [0])
+    inputs, validated, trainings = len(counts), len(counts) // 10, 1
+    if "validation" in data:
+        validated = len(data["validation"]["id"][: settings.get("validation_inputs")])
+        inputs += validated
+    elif (folds := settings.get("folds") or (USUAL_FOLDS if inputs <= MOST_CROSS_VALIDATED else 1)) > 1:
+        trained = folds_to_train(inputs, settings.get("folds"), settings.get("trained_folds"))
+        validated, trainings = inputs * trained // folds, trained + 1
+
+    examples = _examples_of(xe, sum(counts))
+    validations = 1 + round(1 / min(1, xe.get("eval_steps") or 1))
+    training = trainings * examples * prices.trained_token + validations * validated * prices.caption
+    if "uncaptioned" in data and (start == BUNDLED or settings.get("uncaptioned") or settings.get("teacher")):
+        inputs += (bare := len(data["uncaptioned"]))
+        training += training * (1 + bare / max(1, sum(counts))) + trainings * bare * prices.caption
+    if has_rl := settings["objective"] != "xe":
+        samples = _examples_of(settings["rl"], len(counts)) * (
+            settings["rl"].get("num_samples") or LEAVE_ONE_OUT_SAMPLES
+        )
+        training += max(1, trainings - 1) * samples * prices.sampled_token
+        training += (1 if trainings > 1 else validations) * validated * prices.caption
+    if trainings == 1:
+        training += (1 + has_rl) * min(validated, _MOST_CALIBRATED) * prices.confidence
+    else:
+        training += (1 + has_rl) * validated * prices.confidence
+    frames = _FRAMES_OF_A_CLIP[start] if has_clips else 1
+    return Cost(inputs * frames * prices.frame, tokens * training + prices.overhead)
 
 
-def _vlm_defaults(data: DatasetDict) -> Layer:
-    kinds = ["vlm-form"] if _has_form(data) else ["vlm-titles"] if _has_titles(data) else []
-    return merged(_stage_defaults("lora"), *map(_start_file, ["vlm", *kinds]))
-
-
-def _vlm_decoding(data: DatasetDict) -> Layer:
-    if _has_form(data):  # There is one right caption, and the model is sure of it.
-        return {"num_beams": 1}
-    return {"num_beams": 4, "length_penalty": 1.0, **({"likely_word_bonus": 0.3} if _has_titles(data) else {})}
-
-
-def _stage_defaults(kind: str) -> Layer:
-    return {"xe": CaptionTrainingArguments.defaults_for(kind), "rl": GPCTrainingArguments.defaults_for(kind)}
-
-
-def _start_file(name: str) -> Layer:
-    return in_sections(yaml.safe_load((_STARTS / f"{name}.yaml").read_bytes()))
+def _examples_of(stage: Layer, count: int) -> float:
+    """That a stage visits, over all its passes."""
+    batch = stage.get("batch_size") or stage["per_device_train_batch_size"]
+    if stage.get("max_steps", 0) > 0:
+        return stage["max_steps"] * batch
+    enough = min(stage.get("most_epochs", 0) * count, stage.get("fewest_steps", 0) * batch)
+    return max(stage["num_train_epochs"] * count, enough)

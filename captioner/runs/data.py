@@ -6,16 +6,15 @@ from typing import Any
 
 from datasets import DatasetDict
 
-from captioner.runs.choice import architecture_of_init
-from captioner.runs.settings import VLM, Layer
+from captioner.runs.settings import Layer
+from captioner.runs.starts import named_start
+from captioner.runs.starts.base import Start
 from captioner.runs.uncaptioned import uncaptioned_inputs
-from dataset_scripts.context import context_columns
-from dataset_scripts.loading import to_datasets
+from dataset_scripts.loading import load_texts, to_datasets
 from dataset_scripts.readers.annotations import read_for_model, sources_in
-from dataset_scripts.readers.guessing import NoCaptionsError
+from dataset_scripts.readers.columns import NoCaptionsError
 from dataset_scripts.readers.items import Annotations
-from dataset_scripts.texts import load_texts
-from modeling_captioning.loading import read_config
+from dataset_scripts.schema import context_columns
 from trainers.rewards import split_reward
 
 # Runs with different seeds are scored on the same inputs.
@@ -26,11 +25,10 @@ def read_data(source: Any, texts: Any, read_options: dict[str, Any], asked: Laye
     """The splits of `source`, and any rows of `uncaptioned` and `text`. `asked` holds the user's settings."""
     data = DatasetDict()
     if source is not None:
-        model = architecture_of_init(asked["init"]) if asked.get("init") else asked.get("model")
-        if model == VLM and asked.get("init"):
-            read_options = with_context_of(read_config(asked["init"])[1].get("context_columns"), read_options)
+        start = named_start(asked)
+        read_options = with_context_of(start.context_columns(), read_options)
         annotations = read_annotations(
-            source, read_options, model, may_be_bare="teacher" in asked or _has_own_reward(asked)
+            source, read_options, start, may_be_bare="teacher" in asked or _has_own_reward(asked)
         )
         data = to_datasets(annotations)
         if context_columns(data):
@@ -55,11 +53,9 @@ def with_context_of(columns: Sequence[str] | None, read_options: dict[str, Any])
     return {"context_column": tuple(columns), **read_options} if columns else read_options
 
 
-def read_annotations(
-    source: Any, read_options: dict[str, Any], model: str | None, may_be_bare: bool = False
-) -> Annotations:
+def read_annotations(source: Any, read_options: dict[str, Any], start: Start, may_be_bare: bool = False) -> Annotations:
     try:
-        return read_for_model(source, read_options, model == "mlaic", may_be_bare)
+        return read_for_model(source, read_options, start.reads_objects, may_be_bare)
     except NoCaptionsError as error:
         raise ValueError(f"{error} To train on sentences that have no pictures, give them as --texts.") from None
 

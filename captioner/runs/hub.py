@@ -11,7 +11,7 @@ from captioner.runs.folder import RunFolder
 from captioner.runs.migration import opened
 from captioner.runs.settings import Layer, Settings
 from captioner.runs.stored import StoredRun, differences
-from modeling_captioning.hub_repository import check_repository, open_repository
+from modeling_captioning.hub_upload import check_repository, open_repository
 from trainers.hub_checkpoints import POINTER_NAME, HubCheckpoints
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from captioner.runs.choice import chosen_sizes
 from captioner.runs.settings import BUNDLED, STOCK, Layer, Settings, merged
+from captioner.runs.starts.base import chosen_sizes
 from captioner.runs.stored import RUN_VERSION, StoredRun, portable
-from modeling_captioning.decoding_options import merged_options
+from modeling_captioning.configuration_captioning import merged_options
 from trainers.arguments import STARTS
 
 _FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")

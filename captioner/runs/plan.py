@@ -2,36 +2,33 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datasets import Dataset, DatasetDict
 
 from captioner.runs.data import SUBSET_SEED
-from captioner.runs.going_on import seen_by_start
-from captioner.runs.settings import STOCK, VLM, Settings
-from captioner.runs.task_labels import add_task_labels
+from captioner.runs.settings import Layer, Settings
+from captioner.runs.starts import start_of
 from captioner.runs.validation_inputs import (
     FEWEST_TO_VALIDATE,
     for_cross_validation,
     lacks_references,
     own_validation,
     rows_for_validation,
+    seen_by_start,
 )
-from dataset_scripts.attributes import attribute_names, without_attributes
 from dataset_scripts.checking import require_usable
-from dataset_scripts.copies import with_copies_grouped
-from dataset_scripts.model_captions import all_captions, model_captions, with_more_rows
-from dataset_scripts.seen_inputs import SeenInputs
-from dataset_scripts.selection import keep_captions, keep_inputs, split_off
+from dataset_scripts.fingerprints import SeenInputs
+from dataset_scripts.schema import all_captions, attribute_names, model_captions, with_more_rows, without_attributes
+from dataset_scripts.selection import keep_captions, keep_inputs, split_off, with_copies_grouped
 from dataset_scripts.tables.names import some
-from trainers.adapters.base import Adapter
-from trainers.adapters.rows import with_captions
+from model_cards.record import record_of
+from modeling_captioning.modeling_base import Captioner
 from trainers.likely_words import examples_in
 from trainers.rewards import split_reward
+from trainers.rows import require_fitting, with_captions
 
 logger = logging.getLogger(__name__)
-
-Facts = dict[str, Any]
 
 
 class Fold(NamedTuple):
@@ -53,7 +50,7 @@ class Plan:
     data: DatasetDict
     fold_rows: list[list[int]] = field(default_factory=list)
     labelled: Dataset | None = None
-    facts: Facts = field(default_factory=lambda: {"held_out": 0, "skipped": {}})
+    facts: Layer = field(default_factory=lambda: {"held_out": 0, "skipped": {}})
 
     @property
     def folds(self) -> list[Fold]:
@@ -67,7 +64,7 @@ class Plan:
         return self.data["train"].select(range(count)) if count else self.data.get("validation")
 
 
-def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> Plan:
+def make_plan(data: DatasetDict, settings: Settings, start: Captioner | None) -> Plan:
     if settings.sentences == "alone":
         seen_by_start(start, None, settings)
         return Plan(data)
@@ -81,11 +78,11 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
         logger.info("Captions are checked against the columns whose values yours usually name: %s.", some(names))
     pictured = {name for rows in data.values() for name in rows["id"][:]} if texts else set()
     if start:
-        start.require_fitting(data)
+        require_fitting(start, data)
     if uncaptioned and settings.teacher and "train" in data and not any(all_captions(data["train"])):
         data["train"] = with_more_rows(data["train"].select([]), uncaptioned, model_captions(uncaptioned))
         uncaptioned = None
-    earlier_run = start.record().get("run", {}) if start else {}
+    earlier_run = record_of(start).get("run", {}) if start else {}
     data, skipped = require_usable(_without_bare_inputs(data, are_used=bool(uncaptioned)), settings.skip_unusable)
     if "train" not in data:
         raise ValueError(f"The data has no training split, only {', '.join(data)}. Give data that has one.")
@@ -99,9 +96,8 @@ def make_plan(data: DatasetDict, settings: Settings, start: Adapter | None) -> P
     if (settings.folds or 1) > 1 and not plan.fold_rows:
         raise ValueError("--folds needs people's captions, and data with no validation split. Leave it out.")
     plan.facts["skipped"], plan.labelled = skipped, labelled
-    if settings.model == "mlaic":
-        plan.data, task_facts = add_task_labels(plan.data, settings, start, earlier_run)
-        plan.facts |= task_facts
+    plan.data, task_facts = start_of(settings).add_labels(plan.data, settings, start)
+    plan.facts |= task_facts
     # Without validation, nothing could say whether a model's own captions had helped it.
     if uncaptioned and (plan.validation or settings.teacher):
         logger.info(
@@ -125,7 +121,7 @@ def _learns_uncaptioned(settings: Settings) -> bool:
     """A pretrained language model takes long to label them, so it must be asked to."""
     is_asked = settings.uncaptioned or settings.teacher
     return (
-        "xe" in settings.stages and settings.uncaptioned != 0 and bool(is_asked or settings.model not in (STOCK, VLM))
+        "xe" in settings.stages and settings.uncaptioned != 0 and bool(is_asked or not start_of(settings).is_pretrained)
     )
 
 
@@ -168,7 +164,7 @@ def _without_references(
 def _learns_from_reward_alone(train: Dataset, settings: Settings) -> bool:
     if any(all_captions(train)) or split_reward(settings.rl.get("reward", "cider_d")).metrics:
         return False
-    if {"text", "xe"} & set(settings.stages):
+    if settings.has_supervised_stage:
         raise ValueError(
             "The training data has no captions, which XE needs. To learn from the reward alone, give a model as "
             "--init, and --objective rloo."
@@ -204,7 +200,7 @@ def _counted(train: Dataset) -> str:
     return f"{sum(map(len, all_captions(train)))} captions" + (f" ({by_model} model-labelled)" if by_model else "")
 
 
-def _with_references(data: DatasetDict, settings: Settings, seen: SeenInputs, earlier_run: Facts) -> Plan:
+def _with_references(data: DatasetDict, settings: Settings, seen: SeenInputs, earlier_run: Layer) -> Plan:
     validation = own_validation(data, seen, settings)
     train, plan = data["train"], Plan(DatasetDict())
     if validation is None and settings.tracks_inputs:

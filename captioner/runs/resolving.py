@@ -8,24 +8,19 @@ from datasets import DatasetDict
 
 from caption_common.options import flag
 from caption_metrics.rewards import require_facts
-from captioner.runs.settings import BUNDLED, DEFAULT_RL, SECTIONS, STOCK, VLM, Layer, Settings, merged
-from captioner.runs.training_arguments import GPC_FIELDS, SCST_FIELDS
-from captioner.runs.user_settings import UserSettings, asks_for_rl, in_sections
+from captioner.runs.settings import BUNDLED, DEFAULT_RL, SECTIONS, STOCK, Layer, Settings, merged
+from captioner.runs.starts import start_of
+from captioner.runs.starts.base import PARTICULAR_SETTINGS
+from captioner.runs.user_settings import GPC_FIELDS, SCST_FIELDS, UserSettings, asks_for_rl, in_sections
 from captioner.runs.validation_inputs import lacks_references
-from dataset_scripts.attributes import attribute_names
-from dataset_scripts.stored_features.locators import has_stored_features
+from dataset_scripts.schema import attribute_names, has_stored_features
 from modeling_captioning.backbones import portable_name
-from modeling_captioning.decoding_options import merged_options
+from modeling_captioning.configuration_captioning import merged_options
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 from trainers.rewards import split_reward
 
 logger = logging.getLogger(__name__)
-
-STOCK_ONLY = ("prompt", "image_processor", "lora_rank", "merge_lora", "frozen_weights", "attn_implementation")
-VLM_SETTINGS = ("prompt", "lora_rank")
-_WORD_MODELS_ONLY = ("tokenizer", "min_count", "keep_style", "resize")
 _GPC_ONLY = sorted(GPC_FIELDS - SCST_FIELDS)
-_MLAIC_ONLY = ("objects", "object_synonyms", "detector", "syntax", "tag_file")
 _PIXELS_ONLY = ("backbone", "image_size", "resize", "num_frames", "motion", "train_backbone")
 _PICTURES_ONLY = ("captions_per_image", "train_inputs", "validation_inputs", "folds", "skip_unusable", "train_backbone")
 _HOLD_OUT_ONLY = ("validation_inputs", "metric_for_best_model", "keep_best_model", "eval_on_start")
@@ -34,25 +29,25 @@ _HOLD_OUT_ONLY = ("validation_inputs", "metric_for_best_model", "keep_best_model
 def resolve_settings(given: UserSettings, base: Layer, data: DatasetDict, has_recipe: bool = False) -> Settings:
     """`base` is from `choose_start`, or is a stored run's. With `has_recipe` it holds one of our recipes already."""
     asked = in_sections(given.flags) if has_recipe else given.values
-    settings = Settings(**merged(base, asked))
-    settings.objective = _objective(settings, given, data)
+    values = merged(base, asked)
+    values["objective"] = _objective(values.get("objective", Settings.objective), given, data)
     is_rl_named = given.values.get("objective", "xe") != "xe"
-    if is_rl_named and settings.init not in (None, BUNDLED) and "num_train_epochs" not in given.values["xe"]:
-        settings.xe = merged({"xe": settings.xe}, {"xe": {"num_train_epochs": 0}})["xe"]
-    if not settings.init:
+    if is_rl_named and values.get("init") not in (None, BUNDLED) and "num_train_epochs" not in given.values["xe"]:
+        values = merged(values, {"xe": {"num_train_epochs": 0}})
+    if not values.get("init"):
         options = merged_options([base.get("decoding", {}), asked["decoding"]])
-        settings.decoding = {name: options.get(name, value) for name, value in settings.decoding.items()}
+        values["decoding"] = {name: options.get(name, value) for name, value in values["decoding"].items()}
+    settings = Settings(**values)
     if reason := _against_folds(settings, given):
         if (settings.folds or 1) > 1:
             raise ValueError(f"--folds {settings.folds} cannot be honoured: {reason}. Leave one of them out.")
-        settings.folds = 1
+        settings = replace(settings, folds=1)
     _refuse_other_start(settings, base, given.flags)
     _refuse_unused_flags(settings, given.flags)
     _refuse_impossible_stages(settings, given.flags)
+    start_of(settings).refuse_unsuited(settings, data)
     if metrics := split_reward(settings.rl.get("reward", "cider_d")).metrics:  # Now, and not after all of XE.
         require_facts(metrics, bool(attribute_names(data.get("train"))))
-    if settings.model == VLM and (has_stored_features(data) or settings.sentences):
-        raise ValueError("SmolVLM learns from pictures, and not from --features or --texts. Start from another model.")
     if has_stored_features(data):
         return _without_pixels(settings, given.flags)
     if not settings.init and not settings.backbone:
@@ -63,7 +58,7 @@ def resolve_settings(given: UserSettings, base: Layer, data: DatasetDict, has_re
     return settings
 
 
-def _objective(settings: Settings, given: UserSettings, data: DatasetDict) -> Any:
+def _objective(usual: str, given: UserSettings, data: DatasetDict) -> Any:
     if "train" in data and lacks_references(data["train"], data.get("uncaptioned")):
         if asks_for_rl(given.flags) or given.flags.get("objective", "xe") != "xe":
             raise ValueError(
@@ -71,18 +66,18 @@ def _objective(settings: Settings, given: UserSettings, data: DatasetDict) -> An
             )
         return "xe"
     if "objective" in given.values:
-        return settings.objective
+        return usual
     # A setting that only one objective has names that objective.
     if "baseline" in given.values["rl"]:
         return "scst"
     if given.values["rl"].keys() & _GPC_ONLY:
         return "gpc"
-    if settings.objective == "xe" and not asks_for_rl(given.recipe | given.flags):
+    if usual == "xe" and not asks_for_rl(given.recipe | given.flags):
         return "xe"
     # GPC compares with other inputs' captions, which a reward of functions alone may neither have nor score low.
     if not split_reward(given.values["rl"].get("reward", "cider_d")).metrics:
         return "rloo"
-    return DEFAULT_RL if settings.objective == "xe" else settings.objective
+    return DEFAULT_RL if usual == "xe" else usual
 
 
 def default_samples(given: UserSettings) -> Layer:
@@ -116,31 +111,20 @@ def _refuse_other_start(settings: Settings, base: Layer, flags: Layer) -> None:
 
 
 def _refuse_unused_flags(settings: Settings, flags: Layer) -> None:
-    is_stock, is_vlm = settings.model == STOCK, settings.model == VLM
-    reads_one_frame = is_vlm and bool(not settings.likely_words or settings.train_backbone)
+    accepted = start_of(settings).accepts(settings)
     unused = [
-        (is_vlm, _WORD_MODELS_ONLY, "SmolVLM reads a square and spells any text, so it needs --init bundled"),
-        (reads_one_frame and settings.num_frames != 1, ["num_frames"], "without likely words, SmolVLM reads one frame"),
-        (is_stock, ["likely_words"], "it needs one of this package's own models"),
+        *((name not in accepted, [name], reason) for name, reason in PARTICULAR_SETTINGS.items()),
+        (settings.tokenizer != "word", ["keep_style"], "this model writes text as it is"),
         (bool(settings.likely_words and settings.train_backbone), ["likely_words"], "it needs a frozen backbone"),
         (bool(settings.likely_words) and "xe" not in settings.stages, ["likely_words"], "it needs an XE stage"),
-        (settings.model != "lstm", ["motion"], "it needs --init bundled, or --model lstm"),
-        (is_vlm and bool(settings.init), [*VLM_SETTINGS, "image_size"], "the starting model brings its own"),
-        (not (is_stock or is_vlm), VLM_SETTINGS, "it needs --model vlm, or a model of transformers as --init"),
-        (bool(settings.init), ["tokenizer"], "the starting model brings its own"),
-        (is_stock, ["min_count"], "a model of transformers brings its own vocabulary"),
-        (is_stock, ["image_size", "resize"], "a model of transformers takes --image-processor"),
-        (bool(settings.init) and not {"text", "xe"} & {*settings.stages}, ["min_count"], "RL alone learns no new word"),
+        (bool(settings.init) and not settings.has_supervised_stage, ["min_count"], "RL alone learns no new word"),
         (settings.init in (None, BUNDLED), ["forget"], "it needs a model of your own as --init"),
-        (settings.model != "mlaic", _MLAIC_ONLY, "it needs --model mlaic"),
-        (not is_stock, sorted({*STOCK_ONLY} - {*VLM_SETTINGS}), "it needs a model of transformers as --init"),
         (settings.objective != "scst", ["baseline"], "it needs --objective scst"),
         (settings.objective != "gpc", _GPC_ONLY, "it needs --objective gpc"),
         (settings.syntax is False, ["tag_file"], "--no-syntax switches the tags off"),
         (settings.objects != "detector", ["detector"], "it needs --objects detector"),
         (settings.sentences == "alone", _PICTURES_ONLY, "it needs pictures, from --data"),
         (not settings.sentences, ["text"], "that section needs --texts"),
-        (settings.tokenizer != "word" or is_stock, ["keep_style"], "this model writes text as it is"),
         (settings.uncaptioned == 0, ["teacher"], "--uncaptioned 0 leaves it nothing to label"),
         ("xe" not in settings.stages, ["teacher"], "only XE learns from a model's captions"),
         ("xe" not in settings.stages and bool(settings.uncaptioned), ["uncaptioned"], "it needs an XE stage"),
@@ -166,13 +150,10 @@ def _refuse_impossible_stages(settings: Settings, flags: Layer) -> None:
             "RLOO compares an input's samples with each other, so --num-samples must be 2 or more. To train on one, "
             "choose --objective gpc or scst."
         )
-    supervised = {"text", "xe"} & set(settings.stages)
-    if "learning_rate" in flags and not supervised:
+    if "learning_rate" in flags and not settings.has_supervised_stage:
         logger.warning("--learning-rate is XE's, and this run has no XE stage. RL takes --rl-learning-rate.")
     if not settings.stages:
         raise ValueError("With these epochs, nothing would be trained. Raise --xe-epochs or --rl-epochs.")
-    if not settings.init and settings.model != VLM and not supervised:
-        raise ValueError("RL cannot start from random weights. Raise --xe-epochs, or give an XE model with --init.")
 
 
 def _without_pixels(settings: Settings, flags: Layer) -> Settings:

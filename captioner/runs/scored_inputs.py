@@ -1,33 +1,83 @@
 """Picks the inputs on which a model is scored: those that it has not learnt from."""
 
+import json
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from datasets import Dataset, DatasetDict
 
 from caption_metrics import DocumentFrequencies
 from caption_metrics.scoring import choose_tokenizer
 from captioner.runs.data import SUBSET_SEED
-from captioner.runs.out_of_fold import OutOfFold
 from captioner.runs.validation_inputs import validated_before
 from dataset_scripts.checking import problems_of, require_usable
-from dataset_scripts.copies import prints_of, rows_where, with_copies_grouped
-from dataset_scripts.fingerprints import fingerprints_of, has_copy_in
-from dataset_scripts.readers.credits import is_official_split
-from dataset_scripts.seen_inputs import SeenInputs
-from dataset_scripts.selection import keep_captions, keep_inputs
+from dataset_scripts.fingerprints import FINGERPRINT, SeenInputs, copies_in, fingerprints_of, has_copy_in, prints_of
+from dataset_scripts.readers.format import is_official_split
+from dataset_scripts.selection import keep_captions, keep_inputs, rows_where, with_copies_grouped
 from dataset_scripts.tables.names import split_named
-from trainers.adapters.rows import with_captions
-from trainers.deciding_metric import FEW_INPUTS
+from modeling_captioning.confidence import Signals
+from trainers.rows import with_captions
+from trainers.validation import FEW_INPUTS
 
 logger = logging.getLogger(__name__)
 
 _FIRST_SEED = 42  # A run of release 0.1 stored its seed only if that was another.
 OUT_OF_FOLD = "out-of-fold"
 LEFT_OUT, INCLUDED = "seen_inputs_left_out", "seen_inputs_included"
+
+# It describes every training picture, so it stays in the run's folder and is never pushed.
+OUT_OF_FOLD_NAME = "out_of_fold.json"
+OUT_OF_FOLD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """A cross-validated run's caption of each input, by the fold's model that had not learnt from it."""
+
+    prints: np.ndarray
+    captions: list[str]
+    captions_before: list[str]  # The starting model's.
+    signals: Signals
+
+    def matched(self, prints: np.ndarray) -> tuple[list[int], Self]:
+        """The places in `prints` that have a caption here, and those captions. Each caption serves once."""
+        rows: dict[int, int] = {}  # By entry.
+        for row, entries in enumerate(copies_in(prints, self.prints)):
+            free = [entry for entry in entries.tolist() if entry not in rows]
+            if free:
+                rows[max(free, key=lambda entry: self.prints[entry]["digest"] == prints[row]["digest"])] = row
+        kept = list(rows)
+        captions, before = ([texts[entry] for entry in kept] for texts in (self.captions, self.captions_before))
+        signals = Signals(*(signal[kept] for signal in self.signals))
+        return list(rows.values()), type(self)(self.prints[kept], captions, before, signals)
+
+    def save(self, folder: Path) -> None:
+        content = {
+            "format_version": OUT_OF_FOLD_VERSION,
+            "fingerprints": [one.tobytes().hex() for one in self.prints],
+            "captions": self.captions,
+            "captions_before": self.captions_before,
+            "signals": {name: signal.tolist() for name, signal in self.signals._asdict().items()},
+        }
+        (folder / OUT_OF_FOLD_NAME).write_text(json.dumps(content), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        if not (path := folder / OUT_OF_FOLD_NAME).is_file():
+            return None
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= OUT_OF_FOLD_VERSION:
+                prints = np.frombuffer(bytes.fromhex("".join(stored["fingerprints"])), FINGERPRINT)
+                signals = Signals(**{name: torch.tensor(values) for name, values in stored["signals"].items()})
+                return cls(prints, stored["captions"], stored["captions_before"], signals)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}). Copy it again.") from error
+        raise ValueError(f"{path} was written by a newer version of captioner. Upgrade it.")
 
 
 @dataclass(frozen=True)

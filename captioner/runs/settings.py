@@ -31,7 +31,7 @@ _labels = partial(option, None, group="pictures with no caption")
 _task = partial(option, group="MLAIC's extra tasks")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
     """Everything that shapes a run, with no default left to look up.
 
@@ -65,7 +65,9 @@ class Settings:
         "N",
     )
     likely_words: bool | None = _what(
-        None, "a classifier tells the decoder which words an input calls for (default: unless you name a new model)"
+        None,
+        "a classifier tells the decoder which words an input calls for (default: unless you name a new model, or one"
+        " of transformers that is no chat model)",
     )
     skip_unusable: bool = _what(False, "leave out files that cannot be read", negatable=True)
 
@@ -118,6 +120,10 @@ class Settings:
         if objective == "text":
             return merged({"xe": self.xe}, {"xe": self.text})["xe"]
         return dict(self.xe if objective == "xe" else self.rl)
+
+    @property
+    def has_supervised_stage(self) -> bool:
+        return bool({"text", "xe"} & set(self.stages))
 
     @property
     def stages(self) -> list[str]:

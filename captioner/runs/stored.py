@@ -13,10 +13,10 @@ from datasets import DatasetDict
 
 from captioner.runs.settings import Layer, Settings
 from captioner.runs.user_settings import UserSettings, in_sections
-from dataset_scripts.cache.features import weights_digest
 from dataset_scripts.checking import input_digests
+from dataset_scripts.feature_cache import weights_digest
 from modeling_captioning.backbones import portable_name
-from trainers.adapters.base import Adapter
+from modeling_captioning.modeling_base import Captioner
 
 RUN_VERSION = 3
 # Arguments that do not change the weights, and so may change when a run is resumed.
@@ -49,9 +49,10 @@ def portable(values: Layer) -> Layer:
     return json.loads(json.dumps(kept, default=str))
 
 
-def data_digests(data: DatasetDict, start: Adapter) -> dict[str, str]:
+def data_digests(data: DatasetDict, start: Captioner) -> dict[str, str]:
     """Of what training reads. Withheld captions and the test split are no part of it."""
-    digests = {"starting weights": weights_digest(start.starting_weights())}
+    # A new decoder's random weights differ between machines, and follow from the settings anyway.
+    digests = {"starting weights": weights_digest(start.network if start.has_feature_statistics else start.encoder)}
     for split, rows in data.items():
         columns = {
             name: rows[name][:]

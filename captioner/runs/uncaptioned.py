@@ -1,33 +1,47 @@
 """Finds the inputs that have no caption, and has a teacher label them if there is one."""
 
+import json
 import logging
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
 from datasets import Dataset, DatasetDict
 from transformers import TrainingArguments
 
 from caption_common.atomic import write_file
+from caption_common.messages import quiet_transformers
+from caption_common.options import take_all
+from captioner.predictions.bulk import captioned
+from captioner.predictions.pipelines import ModelOptions, load_pipeline
 from captioner.runs.folder import beside
 from captioner.runs.settings import Layer, Settings
-from captioner.runs.teacher import SAMPLES_KEPT, teacher_captions
 from captioner.runs.validation_inputs import FEWEST_TO_VALIDATE
-from dataset_scripts.attributes import COLUMN as ATTRIBUTES
-from dataset_scripts.checking import problems_of
-from dataset_scripts.copies import without_copies_of
+from dataset_scripts.cache import Memory
+from dataset_scripts.checking import input_digests, problems_of
+from dataset_scripts.feature_cache import weights_digest
 from dataset_scripts.fingerprints import fingerprints_of
-from dataset_scripts.model_captions import COLUMN, all_captions, model_captions
 from dataset_scripts.readers.annotations import sources_in, unlisted_pictures
 from dataset_scripts.readers.caption_log import log_line
+from dataset_scripts.readers.folders import named_elsewhere
 from dataset_scripts.readers.items import ReadOptions
-from dataset_scripts.readers.other_annotations import named_elsewhere
-from dataset_scripts.selection import keep_inputs, with_column
+from dataset_scripts.schema import ATTRIBUTES, MODEL_CAPTIONS, all_captions, model_captions
+from dataset_scripts.selection import keep_inputs, with_column, without_copies_of
+from modeling_captioning.confidence import NgramFrequencies, mean_cider
+from modeling_captioning.words import split_words
+from trainers.rows import padded
 
 logger = logging.getLogger(__name__)
 
 _MOST_SELF_LABELLED = 1000
 _LEAST_SHARE = 0.25  # Of the captioned inputs. Fewer would hardly change the model.
+
+_TEACHER_BATCH = 8
+# A student learns more from the samples that agree best with the rest than from SmolVLM's best caption, or from all.
+_SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0, "num_return_sequences": 24}
+SAMPLES_KEPT = 12
 
 
 def uncaptioned_inputs(
@@ -71,13 +85,13 @@ def uncaptioned_inputs(
 
 def with_stand_in_captions(inputs: Dataset) -> Dataset:
     """For trying a run's settings before the teacher has written anything."""
-    return with_column(inputs, COLUMN, [["a picture"] * SAMPLES_KEPT] * len(inputs))
+    return with_column(inputs, MODEL_CAPTIONS, [["a picture"] * SAMPLES_KEPT] * len(inputs))
 
 
 def with_teacher_captions(inputs: Dataset, settings: Settings) -> Dataset:
     logger.info("%s captions %d inputs that have no caption.", settings.teacher, len(inputs))
     captions = teacher_captions(inputs["file"][:], str(settings.teacher), settings.teacher_options, settings.seed)
-    return with_column(inputs, COLUMN, captions).select([row for row, texts in enumerate(captions) if texts])
+    return with_column(inputs, MODEL_CAPTIONS, captions).select([row for row, texts in enumerate(captions) if texts])
 
 
 def _with_labels_from(train: Dataset | None, inputs: Dataset) -> Dataset:
@@ -115,3 +129,58 @@ def save_labels(model: Path, labelled: Dataset, labeller: str) -> None:
         logger.info("The model-labelled captions are in %s.", log)
     except OSError as error:  # In a container, only the model folder may be writable. That must not cost the model.
         logger.warning("The model-labelled captions are not listed, since %s is not writable: %s", log.parent, error)
+
+
+def teacher_captions(
+    files: list[str], teacher: str, teacher_options: dict[str, Any] | None, seed: int
+) -> list[list[str]]:
+    """They are cached as they come, since a large teacher may take hours."""
+    given = {"batch_size": _TEACHER_BATCH, "seed": seed, **(teacher_options or {}), "model": teacher}
+    options = ModelOptions(
+        **take_all({name.replace("-", "_"): value for name, value in given.items()}, ModelOptions)[0]
+    )
+    with quiet_transformers():
+        pipe = load_pipeline(options)
+    decoding = options.decoding() or (_SAMPLING if pipe.model.teaches_by_sampling else {})
+    how = [teacher_options, decoding, pipe.model.generation_config.to_diff_dict()]
+    if (pipe.model.decoding() | decoding).get("do_sample"):
+        # Alone in its batch and seeded by its content, an input gets the same samples wherever a run was stopped.
+        how, options.batch_size = [*how, options.seed], 1
+    stamp = weights_digest(pipe.model) + xxhash.xxh3_64_hexdigest(json.dumps(how, sort_keys=True, default=str).encode())
+    keys = {file: f"{stamp} {digest}" for file, digest in zip(files, input_digests(files), strict=True)}
+    with Memory("teacher-captions-2") as memory:
+        found = {file: memory.recall(key, stamp) for file, key in keys.items()}
+    pending = {file: file for file, captions in found.items() if captions is None}
+    seeds = (xxhash.xxh32_intdigest(keys[file].encode()) for file in pending)
+
+    def pass_over(message: str) -> None:
+        logger.warning(message)
+        torch.manual_seed(next(seeds, 0))
+
+    torch.manual_seed(next(seeds, 0))
+    for file, _, candidates in captioned(pipe, pending, options.batch_size, pass_over, decoding):
+        torch.manual_seed(next(seeds, 0))
+        found[file] = captions = json.dumps([text for one in candidates if (text := one["generated_text"].strip())])
+        with Memory("teacher-captions-2") as memory:
+            memory.remember(keys[file], stamp, captions)
+    written = [json.loads(found[file] or "[]") for file in files]
+    return most_agreeing(written, SAMPLES_KEPT) if decoding is _SAMPLING else written
+
+
+def most_agreeing(samples: list[list[str]], count: int) -> list[list[str]]:
+    """The `count` of each input's samples that have the highest CIDEr-D against them all, best first."""
+    words = [list(map(split_words, own)) for own in samples]
+    # Sorted, so that rounding breaks ties alike in any order of the inputs.
+    vocabulary = sorted({word for own in words for sample in own for word in sample})
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    tokens = [[[numbers[word] for word in sample] for sample in own] for own in words]
+    if not numbers:
+        return [own[:count] for own in samples]
+    frequencies = NgramFrequencies.count(tokens)
+
+    def ranking(own: list[list[int]]) -> list[int]:
+        rows = padded([own])[0]
+        return mean_cider(rows, rows, frequencies).argsort(descending=True, stable=True).tolist()
+
+    pairs = zip(samples, tokens, strict=True)
+    return [[texts[place] for place in ranking(own)[:count]] if any(own) else texts[:count] for texts, own in pairs]

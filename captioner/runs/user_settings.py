@@ -1,21 +1,29 @@
 """What the user asks of a run, by flags, keywords and a recipe. Wrong names and types are refused before any work."""
 
+import argparse
+import json
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import yaml
 from huggingface_hub.dataclasses import type_validator
+from transformers import HfArgumentParser
 
 from caption_common.atomic import holds_model
-from caption_common.options import take
+from caption_common.options import GIVEN, Once, flag, no_such_setting, options_of, take
 from captioner.runs.settings import BUNDLED, RECIPES, SECTIONS, Layer, Settings, Shortcuts, merged
-from captioner.runs.training_arguments import GPC_FIELDS, XE_FIELDS, read_argument
-from modeling_captioning.architectures import ARCHITECTURES
-from modeling_captioning.decoding_options import refuse_wrong_types
+from dataset_scripts.readers.items import ReadOptions
+from modeling_captioning.configuration_captioning import refuse_wrong_types
+from modeling_captioning.loading import ARCHITECTURES
+from trainers import CaptionTrainingArguments, GPCTrainingArguments, SCSTTrainingArguments
+from trainers.rewards import import_path
 
 RECIPE_VERSION = 1
+XE_FIELDS = {entry.name for entry in fields(CaptionTrainingArguments)}
+SCST_FIELDS = {entry.name for entry in fields(SCSTTrainingArguments)}
+GPC_FIELDS = {entry.name for entry in fields(GPCTrainingArguments)}
 # The stage, and the argument there. Any other training argument applies to both stages.
 _ONE_STAGE = {
     "xe_epochs": ("xe", "num_train_epochs"),
@@ -152,3 +160,42 @@ def read_recipe(name: str) -> Layer:
 
 def _with_underscores(settings: dict[Any, Any]) -> Layer:
     return {str(name).replace("-", "_"): value for name, value in settings.items()}
+
+
+@cache
+class _Parser(HfArgumentParser):
+    """Reads the trainers' arguments as transformers does."""
+
+    def __init__(self) -> None:
+        super().__init__(GPCTrainingArguments, allow_abbrev=False, add_help=False)
+        for action in self._actions:
+            action.default = argparse.SUPPRESS
+
+    def add_argument(self, *names: str, **details: Any) -> argparse.Action:
+        return super().add_argument(*names, **{"action": Once, **details})
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def read_flags(words: list[str]) -> dict[str, Any]:
+    """Only the arguments that were given."""
+    given, unknown = _Parser().parse_known_args(words)
+    if unknown:
+        name = unknown[0].partition("=")[0].removeprefix("--").replace("-", "_")
+        raise ValueError(no_such_setting(name, [*GPC_FIELDS, *options_of(Settings, Shortcuts, ReadOptions)]))
+    vars(given).pop(GIVEN, None)
+    return vars(given)
+
+
+def read_argument(name: str, value: Any) -> dict[str, Any]:
+    """A value goes through its flag's check, which also reads YAML's text `1e-5` as a number."""
+    if isinstance(value, list | tuple):
+        return read_flags([flag(name), *map(str, value)] if value else [flag(name), "none"])
+    if isinstance(value, dict):
+        value = json.dumps(value)
+    elif value is False:
+        value = "no"  # YAML reads `eval_strategy: no` as False.
+    elif name == "reward" and callable(value):
+        value = import_path(value)
+    return read_flags([f"{flag(name)}={getattr(value, 'value', value)}"])

@@ -1,27 +1,30 @@
 """Chooses the inputs that a run validates on. Neither its training nor that of its start has met them."""
 
 import logging
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from datasets import Dataset, DatasetDict
 
-from captioner.runs.settings import Settings
-from dataset_scripts.copies import prints_of, without_copies_of
-from dataset_scripts.fingerprints import has_copy_in
-from dataset_scripts.model_captions import model_captions
-from dataset_scripts.seen_inputs import LEARNT, SeenInputs, Use
-from dataset_scripts.selection import folds_of, groups_of, rows_to_hold_out
-from model_cards.record import held_out_ids, portable_id
-from trainers.adapters.rows import with_captions
-from trainers.deciding_metric import FEW_INPUTS
+from captioner.runs.settings import BUNDLED, Settings
+from dataset_scripts.fingerprints import LEARNT, SeenInputs, Use, has_copy_in, prints_of
+from dataset_scripts.schema import all_captions, model_captions
+from dataset_scripts.selection import folds_of, groups_of, rows_to_hold_out, without_copies_of
+from model_cards.record import held_out_ids, portable_id, record_of
+from modeling_captioning.modeling_base import Captioner
+from trainers.preparing import attach_seen, seen_by
+from trainers.rows import with_captions
+from trainers.validation import FEW_INPUTS
 
 logger = logging.getLogger(__name__)
 
 FEWEST_TO_VALIDATE = 8
 MOST_CROSS_VALIDATED = 500
 USUAL_FOLDS = 4
+
+_MOST_MISSING_SHARE = 0.1  # People do delete a few pictures.
 
 
 def own_validation(data: DatasetDict, seen: SeenInputs, settings: Settings) -> Dataset | None:
@@ -109,3 +112,53 @@ def lacks_references(train: Dataset, uncaptioned: Dataset | None) -> bool:
     """Whether models wrote the captions, and people too few to validate on."""
     has_labels = any(any(model_captions(rows)) for rows in (train, uncaptioned) if rows)
     return has_labels and sum(map(bool, train["captions"][:])) < FEWEST_TO_VALIDATE
+
+
+def seen_by_start(start: Captioner | None, data: DatasetDict | None, settings: Settings) -> SeenInputs:
+    """What the starting model has met. Refuses data that lacks what it has learnt, unless it may forget that."""
+    if start is None:
+        return SeenInputs()
+    seen = seen_by(start)
+    if not settings.tracks_inputs:
+        return replace(SeenInputs(), is_complete=seen.is_complete)
+    if settings.init == BUNDLED or not settings.init:
+        return seen
+    if settings.forget:
+        seen = seen.as_inherited()
+        attach_seen(start, seen)
+        return seen
+    missing, learnt = _missing_inputs(seen, record_of(start), data)
+    if not missing:
+        return seen
+    news = f"{settings.init} has learnt from {learnt:,} inputs, and this data lacks {missing:,} of them"
+    if missing <= _MOST_MISSING_SHARE * learnt:
+        logger.info("%s.", news)
+    elif settings.has_supervised_stage:
+        raise ValueError(
+            f"{news}. Trained on the new ones alone, it would forget the old. Give the old data too, as another "
+            "--data; or add --forget, if the old skill is of no use to you."
+        )
+    else:
+        logger.warning("%s. RL alone learns no new word, and nothing here checks that the old skill stays.", news)
+    return seen
+
+
+def _missing_inputs(seen: SeenInputs, record: dict[str, Any], data: DatasetDict | None) -> tuple[int, int]:
+    """How many of the inputs that taught the model have no caption in the data, and how many there are."""
+    captioned = [
+        rows.select([row for row, captions in enumerate(all_captions(rows)) if captions])
+        for rows in (data or {}).values()
+    ]
+    taught = seen.used_for(Use.CAPTIONED)
+    if not len(taught):  # It may be a student, which only a teacher's captions taught.
+        taught = seen.used_for(Use.MODEL_LABELLED)
+    if len(taught):
+        return int((~has_copy_in(taught, prints_of(*captioned))).sum()), len(taught)
+    if seen.is_complete:
+        return 0, 0
+    # A model of release 0.1 has no list, but a smaller data set cannot hold its own.
+    stages = [
+        stage for stage in record["stages"] if stage["objective"] != "text" and "labelled_by" not in stage["data"]
+    ]
+    learnt = max((stage["data"]["inputs"] for stage in stages), default=0)
+    return max(0, learnt - sum(map(len, captioned))), learnt

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from caption_common.messages import printable
-from caption_metrics.mistakes import describe_mistakes
-from captioner.runs.caption_traits import follows_form
+from caption_metrics.diagnostics import describe_mistakes
+from captioner.runs.traits import follows_form
 from model_cards.card import is_from_nothing, stage_name
-from trainers.deciding_metric import FEW_INPUTS
+from trainers.validation import FEW_INPUTS
 
 _EXAMPLES = 3
 _MOSTLY = 50  # percent

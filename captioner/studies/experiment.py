@@ -1,56 +1,67 @@
-"""What all of a study's cells share, and how one of them is run."""
+"""What all of a study's cells share, how one of them is run and summed up, and how long they will take."""
 
 import gc
 import json
 import logging
+import math
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
-from datasets import DatasetDict
+from accelerate import PartialState
+from datasets import Dataset, DatasetDict
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from caption_common.messages import muted
 from caption_metrics.rewards import FACTS
 from caption_metrics.scoring import choose_tokenizer
-from captioner.runs.choice import architecture_of_init, choose_start
+from captioner.runs.choice import choose_start
 from captioner.runs.data import SUBSET_SEED, read_annotations, source_name
 from captioner.runs.migration import opened
 from captioner.runs.plan import make_plan
 from captioner.runs.resolving import resolve_settings
-from captioner.runs.run import run_training
+from captioner.runs.run import model_and_plan, run_training
 from captioner.runs.scored_inputs import leave_out_seen
 from captioner.runs.settings import Settings
-from captioner.runs.stages import stage_arguments
-from captioner.runs.start import load_start
+from captioner.runs.starts import named_start, start_of
 from captioner.runs.stored import differences, holds_recipe, stored_run
+from captioner.runs.trainings import TRAINERS, stage_arguments, steps_per_epoch, total_steps
 from captioner.runs.user_settings import UserSettings
-from captioner.studies.cell_result import captions_of, load_trained, noise_of, summary_of
-from captioner.studies.folder import Json, Run, StudyFolder
+from captioner.studies.folder import Job, Json, Run, StudyFolder
 from captioner.studies.grid import Cell
-from captioner.studies.schedule import Job
 from dataset_scripts.checking import input_digests, require_usable
-from dataset_scripts.copies import prints_of, with_copies_grouped, without_copies_of
-from dataset_scripts.fingerprints import has_copy_in
+from dataset_scripts.fingerprints import SeenInputs, has_copy_in, prints_of
 from dataset_scripts.loading import to_datasets
-from dataset_scripts.model_captions import without_model_captions
-from dataset_scripts.readers.credits import is_official_split
-from dataset_scripts.seen_inputs import SeenInputs
-from dataset_scripts.selection import hold_out, keep_inputs
+from dataset_scripts.readers.format import is_official_split
+from dataset_scripts.schema import without_model_captions
+from dataset_scripts.selection import hold_out, keep_captions, keep_inputs, with_copies_grouped, without_copies_of
+from modeling_captioning.modeling_base import Captioner
+from modeling_captioning.pipeline_captioning import BatchLimit
 from trainers import CaptionTrainingArguments
-from trainers.adapters.rows import with_captions
+from trainers.loading import as_captioner
+from trainers.preparing import seen_by
 from trainers.rewards import split_reward
+from trainers.rows import Rows, with_captions
+from trainers.validation import CIDER_AND_ROUGE, VALIDATION_ADVICE, validate, validation_loader
+from trainers.variance import measure_variance
 
 logger = logging.getLogger(__name__)
+
+_CURVES = ("loss", "reward", "entropy", "eval_cider_d")
+# XE runs longest: until a model has learnt to end its captions, decoding seems slower than it will be.
+_MOST_STEPS, _MOST_SECONDS = {"xe": 40, "scst": 6, "gpc": 6}, 6
+_PROBE_BATCHES = 2
 
 
 class Experiment:
     def __init__(self, source: Any, read_options: Json, given: UserSettings, folder: StudyFolder, args: Any) -> None:
         """`args` are the study's own options."""
-        init = given.values.get("init")
-        model = architecture_of_init(init) if init else given.values.get("model")
-        data, self.given = to_datasets(read_annotations(source, read_options, model)), given
-        self._begun = None
+        data, self.given = to_datasets(read_annotations(source, read_options, named_start(given.values))), given
+        self.folder, self._begun = folder, None
         if folder.exists:
             plan = folder.plan()
             self._begun = opened({"defaults": plan.get("defaults"), **plan["identity"]}, folder.path, is_study=True)
@@ -77,7 +88,8 @@ class Experiment:
         self.tokenizer = choose_tokenizer(self.settings.xe["scoring_tokenizer"], references)
 
     def _keep_scored_inputs_unseen(self, whole_split: bool) -> None:
-        seen = load_start(self.settings.init, self.settings).seen() if self.settings.init else SeenInputs()
+        settings = self.settings
+        seen = seen_by(start_of(settings).load(settings.init, settings)) if settings.init else SeenInputs()
         is_seen = seen.has_learnt(self.scored) | has_copy_in(prints_of(self.scored), prints_of(self.data["train"]))
         is_whole = whole_split or is_official_split(self.scored.info.dataset_name, len(self.scored))
         self.scored, self.counts = leave_out_seen(self.scored, is_seen, self.split, is_whole)
@@ -102,7 +114,7 @@ class Experiment:
             )
         return args
 
-    def join(self, folder: StudyFolder, tuning: Json, noise_batches: int) -> None:
+    def join(self, tuning: Json, noise_batches: int) -> None:
         """Makes the folder this study's, or refuses it."""
         digests = {
             f"{name} inputs or captions": xxhash.xxh3_64_hexdigest(
@@ -111,49 +123,157 @@ class Experiment:
             for name, rows in {**self.data, "scored": self.scored}.items()
         }
         identity = self.stored | {"data": digests, "tuning": tuning}
-        if folder.path.is_file() or (not folder.exists and any(folder.path.glob("[!.]*"))):
-            raise FileExistsError(f"{folder.path} holds something else. Choose a new or empty --output-dir.")
-        with folder.editing_plan() as plan:
+        if self.folder.path.is_file() or (not self.folder.exists and any(self.folder.path.glob("[!.]*"))):
+            raise FileExistsError(f"{self.folder.path} holds something else. Choose a new or empty --output-dir.")
+        with self.folder.editing_plan() as plan:
             # Another process may have begun the study since this one looked.
             if changes := differences(self._begun or plan.setdefault("identity", identity), identity):
                 raise FileExistsError(
-                    f"{folder.path} holds another study: {'; '.join(changes)}. Give that study's settings and data to "
-                    "go on with it, or choose another --output-dir; nothing was changed."
+                    f"{self.folder.path} holds another study: {'; '.join(changes)}. Give that study's settings and "
+                    "data to go on with it, or choose another --output-dir; nothing was changed."
                 )
             plan |= {"data": self.name, "split": self.split, "tokenizer": self.tokenizer, "counts": self.counts}
             plan["noise_batches"] = noise_batches
             for name, first in {"tuning": dict(tuning), "rate_factors": {}, "cells": []}.items():
                 plan.setdefault(name, first)
         columns = {"ids": "id", "files": "file", "references": "captions"}
-        folder.save_scored_inputs({name: self.scored[column][:] for name, column in columns.items()})
+        self.folder.save_scored_inputs({name: self.scored[column][:] for name, column in columns.items()})
 
-    def perform(self, folder: StudyFolder, job: Job) -> Json:
+    def perform(self, job: Job) -> Json:
         gc.collect()  # A trainer and its model refer to each other.
-        result = folder.result(job.run) or self._train(folder, job.run, job.warm_up)
+        result = self.folder.result(job.run) or self._train(job.run, job.warm_up)
         if not job.is_scored:
             return result
-        cell, plan, adapter = job.run.cell, folder.plan(), load_trained(folder.model(job.run))
-        result["captions"] = captions_of(adapter, self.scored, self.arguments(cell).per_device_eval_batch_size)
+        cell, plan, model = job.run.cell, self.folder.plan(), load_trained(self.folder.model(job.run))
+        result["captions"] = captions_of(model, self.scored, self.arguments(cell).per_device_eval_batch_size)
         if cell.objective == "xe" and cell.is_plain and cell.seed == plan["tuning"]["seed"] and plan["noise_batches"]:
-            data = make_plan(self.data, self.cell_settings(cell), adapter).data
-            rl = stage_arguments(self.settings, "gpc", Path(cell.name))
-            adapter.set_temperature(rl.temperature)
-            batches = (rl.per_device_train_batch_size, plan["noise_batches"])
-            # The noise is over which reference scores a caption, so only the terms that read references count.
-            terms = [term for term in split_reward(rl.reward).metrics.split("+") if FACTS not in term.lower()]
-            reward = "+".join(terms) or "cider_d"
-            result["noise"] = noise_of(adapter, data, *batches, reward=reward, tokenizer=self.tokenizer)
+            result["noise"] = self._noise(cell, model, plan["noise_batches"])
         return result
 
-    def _train(self, folder: StudyFolder, run: Run, warm_up: Run | None) -> Json:
+    def _noise(self, cell: Cell, model: Captioner, batches: int) -> Json:
+        data = make_plan(self.data, self.cell_settings(cell), model).data
+        rl = stage_arguments(self.settings, "gpc", Path(cell.name))
+        model.set_temperature(rl.temperature)
+        # The noise is over which reference scores a caption, so only the terms that read references count.
+        terms = [term for term in split_reward(rl.reward).metrics.split("+") if FACTS not in term.lower()]
+        reward = "+".join(terms) or "cider_d"
+        return noise_of(model, data, rl.per_device_train_batch_size, batches, reward=reward, tokenizer=self.tokenizer)
+
+    def _train(self, run: Run, warm_up: Run | None) -> Json:
         flags, began = run.cell.flags(self.given.flags), time.monotonic()
         if run.rate_factor != 1:
             rate = self.arguments(run.cell).learning_rate * run.rate_factor
             flags["rl_learning_rate" if warm_up else "learning_rate"] = rate
         if warm_up and self.settings.init:
             flags.pop("learning_rate", None)
-        start = folder.model(warm_up) if warm_up else None
+        start = self.folder.model(warm_up) if warm_up else None
         record = run_training(
-            replace(self.given, flags=flags), lambda: self.data, folder.model(run), self.stored, start
+            replace(self.given, flags=flags), lambda: self.data, self.folder.model(run), self.stored, start
         )
         return {**summary_of(record or {}), "seconds": round(time.monotonic() - began)}
+
+
+def summary_of(record: Json) -> Json:
+    """Of the last stage in a training record."""
+    stage = record["stages"][-1]
+    metrics = stage["validation"].get("metrics", {})
+    is_cider_blind = stage["settings"].get("metric_for_best_model") == CIDER_AND_ROUGE
+    return {
+        "validation": metrics.get("cider_d"),
+        "merit": metrics.get(CIDER_AND_ROUGE if is_cider_blind else "cider_d"),
+        "word_loss": metrics.get("word_loss"),
+        "step": stage["validation"].get("step"),
+        "steps": stage["steps"],
+        "learning_rate": stage["settings"]["learning_rate"],
+        "inputs": stage["data"]["inputs"],
+        "training_captions": stage["data"]["captions"],
+        "decoding": record["model"]["decoding"],
+        "curves": {name: [[log["epoch"], log[name]] for log in stage["history"] if name in log] for name in _CURVES},
+    }
+
+
+def load_trained(model: Path | Captioner) -> Captioner:
+    return as_captioner(model).to(PartialState(cpu=not torch.accelerator.is_available()).device)
+
+
+def captions_of(model: Captioner, rows: Dataset, batch_size: int) -> list[str]:
+    torch.manual_seed(0)  # For a model that decodes by sampling.
+    loader = validation_loader(Rows(rows, model), batch_size, with_targets=False)
+    return validate(loader, BatchLimit("Captioning", VALIDATION_ADVICE)).captions
+
+
+def noise_of(model: Captioner, data: DatasetDict, batch_size: int, batches: int, **reward: Any) -> Json:
+    torch.manual_seed(0)
+    # An input that only a model has captioned has no reference to reward against.
+    train, validation = (Rows(with_captions(data[name], name), model) for name in ("train", "validation"))
+    return measure_variance(train, validation, batch_size, batches, **reward)
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.ticks.append(time.monotonic())
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.ticks.append(time.monotonic())
+        control.should_training_stop |= len(self.ticks) > 2 and self.ticks[-1] - self.ticks[1] > _MOST_SECONDS
+
+    @property
+    def seconds_per_step(self) -> float:
+        return (self.ticks[-1] - self.ticks[1]) / (len(self.ticks) - 2)  # The first step also warms up.
+
+
+@muted()
+def measure_speeds(experiment: Experiment, cell: Cell) -> Json:
+    """Seconds for a step of each objective, for captioning an input, for its features, and for making a model."""
+    began, settings = time.monotonic(), experiment.cell_settings(cell)
+    model, plan = model_and_plan(experiment.data, settings, settings.init)
+    speeds, args = {"setup": time.monotonic() - began}, experiment.arguments(cell)
+    few = keep_inputs(plan.data["train"], _PROBE_BATCHES * args.per_device_train_batch_size, cell.seed)
+    began = time.monotonic()
+    model.to(args.device)
+    Rows(few, model)
+    speeds["features"] = (time.monotonic() - began) / len(few)
+    for objective, steps in _MOST_STEPS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            own = experiment.cell_settings(Cell(objective, cell.captions, cell.seed))
+            args, watch = stage_arguments(own, objective, Path(folder)), _Stopwatch()
+            args.max_steps, args.report_to, args.disable_tqdm = steps, [], True
+            args.save_strategy = args.logging_strategy = args.eval_strategy = "no"
+            TRAINERS[objective](model, args, train_dataset=few, callbacks=[watch]).train()
+        speeds[objective] = watch.seconds_per_step
+    began = time.monotonic()
+    captions_of(model, few, args.per_device_eval_batch_size)
+    return speeds | {"caption": (time.monotonic() - began) / len(few)}
+
+
+def seconds_left(experiment: Experiment, cells: list[Cell], speeds: Json) -> tuple[int, float]:
+    """The number of runs still to train, and the time that they and the scoring will take in one process."""
+    folder = experiment.folder
+    unfinished = [cell for cell in cells if not isinstance(folder.outcome(cell), dict)]
+    runs: list[Run] = []
+    for cell in unfinished:
+        chosen = folder.run_of(cell)
+        runs += [chosen] if chosen else [*folder.trials(cell), Run(cell)]
+    runs = [run for run in dict.fromkeys(runs) if folder.result(run) is None]
+    seconds = sum(_training_seconds(experiment, run.cell, speeds) for run in runs)
+    seconds += len(unfinished) * len(experiment.scored) * speeds["caption"]
+    if len(unfinished) == len(folder.cells()):
+        seconds += speeds["features"] * sum(map(len, [*experiment.data.values(), experiment.scored]))
+    return len(runs), seconds
+
+
+def _training_seconds(experiment: Experiment, cell: Cell, speeds: Json) -> float:
+    settings, data = experiment.cell_settings(cell), experiment.data
+    train = keep_inputs(data["train"], settings.train_inputs, cell.seed)
+    train = keep_captions(train, cell.captions, cell.seed) if cell.captions else train
+    args = stage_arguments(settings, settings.objective, Path(cell.name), train)
+    per_epoch = steps_per_epoch(args, settings.objective, train)
+    steps = total_steps(args, settings.objective, train)
+    interval = per_epoch if args.eval_strategy == "epoch" else args.eval_steps * (steps if args.eval_steps < 1 else 1)
+    validated = min(settings.validation_inputs or math.inf, len(data.get("validation", [])) or len(train) / 10)
+    # A validation also takes the loss, which costs about as much as the captions.
+    validation = 2 * validated * speeds["caption"] * (math.ceil(steps / interval) + args.eval_on_start)
+    return 2 * speeds["setup"] + steps * speeds[settings.objective] + validation

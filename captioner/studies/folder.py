@@ -1,20 +1,27 @@
-"""A study's folder: its plan, the inputs that it scores, and each run's model and result."""
+"""A study's folder: its plan, the inputs that it scores, each run's model and result, and the work that is left."""
 
 import json
-from collections.abc import Iterator
+import logging
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from caption_common.atomic import write_file
 from captioner.studies.grid import Cell, fewest_first
 
+logger = logging.getLogger(__name__)
+
 STUDY_VERSION = 2  # Version 1 held a snapshot of all defaults, in place of its resolved settings.
 PLAN_NAME = "study.json"
 _RATE_STEP = 3.0
+_PATIENCE_SECONDS = 1
 
 Json = dict[str, Any]
 
@@ -29,6 +36,12 @@ class Run:
     @property
     def name(self) -> str:
         return self.cell.name + (f"_rate-x{self.rate_factor:.3g}" if self.rate_factor != 1 else "")
+
+
+class Job(NamedTuple):
+    run: Run
+    warm_up: Run | None
+    is_scored: bool  # A trial is not.
 
 
 class StudyFolder:
@@ -92,32 +105,15 @@ class StudyFolder:
         factor = 1.0 if len(trials) == 1 else self.plan()["rate_factors"].get(trials[0].cell.name)
         return None if factor is None else Run(cell, factor)
 
-    def choose_rate(self, best: Run) -> None:
-        with self.editing_plan() as plan:
-            plan["rate_factors"].setdefault(best.cell.name, best.rate_factor)
-
     def model(self, run: Run) -> Path:
         return self._of(run) / "model"
-
-    def lock(self, run: Run) -> FileLock:
-        self._of(run).mkdir(parents=True, exist_ok=True)
-        return FileLock(self._of(run) / ".lock")
 
     def result(self, run: Run) -> Json | None:
         """A trial's has no `captions`: only a cell is scored."""
         return _read(self._of(run) / "result.json")
 
-    def save_result(self, run: Run, result: Json) -> None:
-        _write(self._of(run) / "result.json", result)
-
     def failure(self, run: Run) -> str | None:
         return (_read(self._of(run) / "failure.json") or {}).get("error")
-
-    def save_failure(self, run: Run, error: str) -> None:
-        _write(self._of(run) / "failure.json", {"error": error})
-
-    def forget_failure(self, run: Run) -> None:
-        (self._of(run) / "failure.json").unlink(missing_ok=True)
 
     def outcome(self, cell: Cell) -> Json | str | None:
         """The cell's result; or why it failed; or None if it is still to come."""
@@ -133,6 +129,69 @@ class StudyFolder:
         if cell.warm_up and isinstance(self.outcome(cell.warm_up), str):
             return "Its XE warm-up failed."
         return self.failure(run)
+
+    def work_through(self, cells: list[Cell], perform: Callable[[Job], Json]) -> None:
+        """Tunes first, tries again what failed before, and leaves to other processes the runs that they have taken."""
+        for cell in cells:
+            chosen = self.run_of(cell)
+            for run in [chosen] if chosen else self.trials(cell):
+                (self._of(run) / "failure.json").unlink(missing_ok=True)
+        while (done := sum(self.outcome(cell) is not None for cell in cells)) < len(cells):
+            for job in (job for cell in cells for job in self._jobs_for(cell)):
+                self._of(job.run).mkdir(parents=True, exist_ok=True)
+                try:
+                    lock = FileLock(self._of(job.run) / ".lock").acquire(blocking=False)
+                except Timeout:
+                    continue
+                with lock:
+                    if not self._is_settled(job):  # Another process may have finished it since we looked.
+                        logger.info("\n== %s (%d of %d cells are done) ==", job.run.name, done, len(cells))
+                        self._attempt(job, perform)
+                break
+            else:
+                time.sleep(_PATIENCE_SECONDS)
+
+    def _jobs_for(self, cell: Cell) -> Iterator[Job]:
+        """What can be done now towards this cell."""
+        if self.outcome(cell) is not None:
+            return
+        if self.run_of(cell) is None:
+            trials = self.trials(cell)
+            if unsettled := [run for run in trials if not self._is_settled(Job(run, None, False))]:
+                yield from self._after_warm_up(unsettled, is_scored=False)
+                return
+            self._choose_rate(trials)
+        if run := self.run_of(cell):
+            yield from self._after_warm_up([run], is_scored=True)
+
+    def _choose_rate(self, trials: list[Run]) -> None:
+        if merits := {run: done.get("merit") or done["validation"] for run in trials if (done := self.result(run))}:
+            best = max(merits, key=merits.__getitem__)
+            with self.editing_plan() as plan:
+                plan["rate_factors"].setdefault(best.cell.name, best.rate_factor)
+
+    def _after_warm_up(self, runs: list[Run], is_scored: bool) -> Iterator[Job]:
+        warm_up = runs[0].cell.warm_up
+        if warm_up is None or isinstance(self.outcome(warm_up), dict):
+            yield from (Job(run, self.run_of(warm_up) if warm_up else None, is_scored) for run in runs)
+        else:
+            yield from self._jobs_for(warm_up)
+
+    def _is_settled(self, job: Job) -> bool:
+        if self.failure(job.run) is not None:
+            return True
+        result = self.result(job.run)
+        return result is not None and ("captions" in result or not job.is_scored)
+
+    def _attempt(self, job: Job, perform: Callable[[Job], Json]) -> None:
+        try:
+            _write(self._of(job.run) / "result.json", perform(job))
+        except Exception as error:  # Whatever one cell does, the others still run.
+            reason = str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
+            logger.warning("%s failed: %s", job.run.name, reason)
+            if os.environ.get("CAPTIONER_TRACEBACK"):
+                traceback.print_exc()
+            _write(self._of(job.run) / "failure.json", {"error": reason or type(error).__name__})
 
     def _of(self, run: Run) -> Path:
         return self.path / "cells" / run.name

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from caption_common.messages import counted
+
 # Each objective's name in a report, and its flags.
 OBJECTIVES: dict[str, tuple[str, dict[str, Any]]] = {
     "xe": ("XE", {"objective": "xe"}),
@@ -44,8 +46,8 @@ class Cell:
         return not (self.inputs or self.mixture or self.without)
 
     @property
-    def setting(self) -> str:
-        return setting_name(self.captions)
+    def objective_label(self) -> str:
+        return OBJECTIVES[self.objective][0]
 
     @property
     def label(self) -> str:
@@ -53,9 +55,13 @@ class Cell:
 
     @property
     def name(self) -> str:
-        parts = [self.setting, self.inputs and f"inputs-{self.inputs}", self.without and f"no-{self.without}"]
-        parts += ["-".join(map(str, [self.objective, *(self.mixture or ())])), f"seed-{self.seed}"]
-        return "_".join(str(part) for part in parts if part)
+        parts = [f"re-{self.captions}" if self.captions else "full"]
+        if self.inputs:
+            parts.append(f"inputs-{self.inputs}")
+        if self.without:
+            parts.append(f"no-{self.without}")
+        objective = "-".join(map(str, [self.objective, *(self.mixture or ())]))
+        return "_".join([*parts, objective, f"seed-{self.seed}"])
 
     def flags(self, shared: dict[str, Any]) -> dict[str, Any]:
         """The study's flags that concern this cell, and its own."""
@@ -67,13 +73,8 @@ class Cell:
         return kept | {name: value for name, value in own.items() if value is not None}
 
 
-def setting_name(captions: int | None) -> str:
-    return f"re-{captions}" if captions else "full"
-
-
 def setting_label(captions: int | None) -> str:
-    """As a report calls it. `setting_name` is for folders."""
-    return {None: "all captions", 1: "1 caption"}.get(captions, f"{captions} captions")
+    return counted(captions, "caption") if captions else "all captions"
 
 
 def fewest_first(captions: int | None) -> float:

@@ -1,10 +1,7 @@
-"""What the review page and the server share: who may ask, how much, and how they start."""
+"""What the review page and the server share: their pages, who may ask, and how they start."""
 
-import asyncio
 import ipaddress
-import re
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,10 +9,9 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.requests import ClientDisconnect
 
 LOOPBACK = "127.0.0.1"
 _PAGES = Path(__file__).with_name("pages")
@@ -27,7 +23,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-_UPLOAD_SECONDS = 60
 _BEHIND_A_PROXY = "Behind a proxy, give `captioner serve` a --token, or the address that people use as --public-url."
 
 
@@ -84,11 +79,6 @@ class SameOriginOnly:
         return None
 
 
-def as_json_text(text: str) -> str:
-    """A path may hold bytes that are no text, which JSON cannot carry."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
-
-
 def _host_name(host: str) -> str:
     try:
         return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
@@ -100,26 +90,6 @@ def is_loopback(name: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
     return name == "localhost"
-
-
-async def read_body(
-    request: Request, most_bytes: int, too_large: str, count: Callable[[int], None] | None = None
-) -> bytes:
-    """Refuses as soon as the size is known to be over the limit."""
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise HTTPException(413, too_large)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most_bytes:
-                    raise HTTPException(413, too_large)
-                if count:
-                    count(len(chunk))
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The upload did not finish within {_UPLOAD_SECONDS} seconds.") from None
-    return bytes(body)
 
 
 def listen(host: str, port: int | None, usual_port: int) -> socket.socket:

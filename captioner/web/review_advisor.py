@@ -4,7 +4,7 @@ import logging
 import queue
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -14,14 +14,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from captioner.predictions.kept_features import KeptFeatures
+from captioner.predictions.bulk import KeptFeatures
 from captioner.predictions.pipelines import pipeline, several_captions
 from captioner.web.review_answers import Answers
-from captioner.web.review_order import teaching_order
 from captioner.web.review_training import Training
 from modeling_captioning.media import MediaError
-from trainers.adapting import adapter_for
 from trainers.image_match import matcher
 
 logger = logging.getLogger(__name__)
@@ -37,35 +36,30 @@ _SECONDS_IDLE = 0.5
 
 
 class Advisor:
-    """One thread does all the model work, in pieces so short that a suggestion never waits long."""
+    """One thread does all the model work, in pieces so short that a suggestion never waits long.
 
-    def __init__(
-        self,
-        answers: Answers,
-        pipe: Any,
-        decoding: dict[str, Any],
-        training: Training | None = None,
-        keeps_model: bool = False,
-    ) -> None:
-        """It takes up each model that `training` finishes; with `keeps_model`, only those from now on."""
-        self._trainings, self._tried = training, training.latest_model() if training and keeps_model else None
+    It takes up each model that `training` finishes.
+    """
+
+    def __init__(self, answers: Answers, pipe: Any, decoding: dict[str, Any], training: Training | None = None) -> None:
+        self._answers, self._training = answers, training
+        self._use(pipe, decoding)
         self.model: str | None = None  # The name of the trained model in use.
-        self.is_captioning = False
-        self._rest: dict[int, dict[str, Any] | None] = {}  # None for a file that cannot be read.
-        self._answers, self._pipe, self._decoding = answers, pipe, decoding
-        self._adapter, self._kept = adapter_for(pipe.model), KeptFeatures(pipe.predictor)
+        self._last_tried: Path | None = None
         shuffled = random.Random(0).sample(range(len(answers.items)), len(answers.items))
-        self._training = [index for index in shuffled if answers.items[index].split == "train"]
-        self.order = self._training + [index for index in shuffled if answers.items[index].split != "train"]
+        self.order = sorted(shuffled, key=lambda index: answers.items[index].split != "train")
         self.doubtful: dict[int, list[str]] = {}
-        self._captioned = [
-            (index, item) for index, item in enumerate(answers.items) if item.captions or item.model_captions
-        ]
-        self.progress = {"ranked": 0, "to_rank": 0, "checked": 0, "to_check": len(self._captioned)}
+        self._to_check = [index for index, item in enumerate(answers.items) if item.captions or item.model_captions]
+        self.progress = {"ranked": 0, "to_rank": 0, "checked": 0, "to_check": len(self._to_check)}
+        self.is_captioning = False
         self.notices: list[str] = []
         self._asked: queue.LifoQueue[tuple[int, Future] | None] = queue.LifoQueue()  # The latest picture is on screen.
-        self._suggest = lru_cache(maxsize=256)(self._suggestions)
         self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def _use(self, pipe: Any, decoding: dict[str, Any]) -> None:
+        self._pipe, self._decoding, self._kept = pipe, decoding, KeptFeatures(pipe.model)
+        self._suggest = lru_cache(maxsize=256)(self._suggestions)
+        self._rest: dict[int, dict[str, Any] | None] = {}  # None for a file that cannot be read.
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -85,51 +79,15 @@ class Advisor:
         self.is_captioning = bool(self._next_to_caption())
         return {index: found for index, found in self._rest.items() if found}
 
-    def _next_to_caption(self) -> list[int]:
-        waiting = (
-            index for index in self.order if index not in self._answers.entries and not self._answers.captions(index)
-        )
-        return [index for index in islice(waiting, POOL) if index not in self._rest][:_GRID_BATCH]
-
-    def _caption_more(self) -> None:
-        indices, pipe = self._next_to_caption(), self._pipe
-        self.is_captioning, found, read = bool(indices), dict.fromkeys(indices), {}
-        for index in indices:
-            with suppress(MediaError, FileNotFoundError):
-                read[index] = self._read(index)
-        with self._noting("The grid"):
-            has_confidence = pipe.predictor.ngram_frequencies() is not None
-            inputs = self._kept.added_to(list(read.values()), [self._answers.items[index].file for index in read])
-            written = pipe(inputs, **self._decoding, return_confidence=has_confidence)
-            found |= {index: self._as_suggestion(best) for index, (best, *_) in zip(read, written, strict=True)}
-        self._rest = self._rest | found  # A copy, since other threads are reading the old one.
-
-    def _read(self, index: int) -> Any:
-        item = self._answers.items[index]
-        return self._pipe.preprocess({"file": item.file, "context": item.context})
-
-    def _take_new_model(self) -> None:
-        if self._trainings and (folder := self._trainings.latest_model()) not in (None, self._tried):
-            self._tried = folder
-            with self._noting(f"Loading {folder}"):
-                self._pipe, self._decoding = pipeline(folder, device=self._pipe.device), {}
-                self.model, self._rest = Path(str(folder)).name, {}
-                self._kept = KeptFeatures(self._pipe.predictor)
-                self._suggest.cache_clear()
-
     def _work(self) -> None:
-        chores = zip_longest(self._guarded(self._rank, "Ordering"), self._guarded(self._check, "Checking captions"))
+        ranking = self._guarded("Ordering", self._rank(self._pipe.model))
+        chores = zip_longest(ranking, self._guarded("Checking captions", self._check()))
         is_idle = False
         while True:
             try:
-                asked = self._asked.get(timeout=_SECONDS_IDLE * is_idle)
+                asked = self._asked.get(timeout=_SECONDS_IDLE if is_idle else 0)
             except queue.Empty:
-                self._take_new_model()
-                if self.is_captioning:
-                    self._caption_more()
-                # A training needs the cores more than the chores do.
-                is_training = bool(self._trainings and self._trainings.is_running)
-                is_idle = not self.is_captioning and (is_training or next(chores, None) is None)
+                is_idle = not self._do_a_chore(chores)
                 continue
             if asked is None:
                 return
@@ -140,9 +98,24 @@ class Advisor:
                 except Exception as error:  # The page shows it, and the review goes on.
                     result.set_exception(error)
 
-    def _guarded(self, chore: Callable[[], Iterator[None]], name: str) -> Iterator[None]:
+    def _do_a_chore(self, chores: Iterator[Any]) -> bool:
+        """False if there is none to do now."""
+        folder = self._training and self._training.latest_model()
+        if folder and folder != self._last_tried:
+            self._last_tried = folder
+            with self._noting(f"Loading {folder}"):
+                self._use(pipeline(folder, device=self._pipe.device), {})
+                self.model = folder.name
+        if self.is_captioning:
+            self._caption_more()
+            return True
+        if self._training and self._training.is_running:  # It needs the cores more.
+            return False
+        return next(chores, None) is not None
+
+    def _guarded(self, name: str, chore: Iterator[None]) -> Iterator[None]:
         with self._noting(name):
-            yield from chore()
+            yield from chore
 
     @contextmanager
     def _noting(self, work: str) -> Iterator[None]:
@@ -154,29 +127,58 @@ class Advisor:
                 logger.warning("%s", notice)
 
     def _suggestions(self, index: int) -> list[dict[str, Any]]:
-        options = self._decoding | several_captions(self._pipe, self._decoding, _SUGGESTIONS)
         # The page shows no ranking, and its samples cost a slow model more than the suggestions do.
-        calibration = self._pipe.predictor.calibration()
-        options["return_confidence"] = calibration is not None and calibration.kind == "probability"
-        file = self._answers.items[index].file
-        (found,) = self._pipe(self._kept.added_to([self._read(index)], [file]), **options)
-        distinct = {one["generated_text"]: one for one in found if one["generated_text"].strip()}
-        return list(map(self._as_suggestion, distinct.values()))
+        calibration = self._pipe.model.calibration()
+        has_probability = calibration is not None and calibration.kind == "probability"
+        several = several_captions(self._pipe, self._decoding, _SUGGESTIONS)
+        found = self._write({index: self._read(index)}, **several, return_confidence=has_probability)[index]
+        return list({one["text"]: one for one in found if one["text"].strip()}.values())
 
-    def _as_suggestion(self, caption: dict[str, Any]) -> dict[str, Any]:
-        sureness = {name: caption.get(name) for name in ("confidence", "confidence_kind")}
-        return {"text": caption["generated_text"], "model": self.model, **sureness}
+    def _read(self, index: int) -> Any:
+        item = self._answers.items[index]
+        return self._pipe.preprocess({"file": item.file, "context": item.context})
 
-    def _rank(self) -> Iterator[None]:
+    def _write(self, read: dict[int, Any], **options: Any) -> dict[int, list[dict[str, Any]]]:
+        """Each input's captions, as the page takes them."""
+
+        def for_page(caption: dict[str, Any]) -> dict[str, Any]:
+            sureness = {name: caption.get(name) for name in ("confidence", "confidence_kind")}
+            return {"text": caption["generated_text"], "model": self.model, **sureness}
+
+        inputs = self._kept.added_to(list(read.values()), [self._answers.items[index].file for index in read])
+        written = self._pipe(inputs, **self._decoding | options)
+        return {index: list(map(for_page, captions)) for index, captions in zip(read, written, strict=True)}
+
+    def _next_to_caption(self) -> list[int]:
+        waiting = (
+            index for index in self.order if index not in self._answers.entries and not self._answers.captions(index)
+        )
+        return [index for index in islice(waiting, POOL) if index not in self._rest][:_GRID_BATCH]
+
+    def _caption_more(self) -> None:
+        indices = self._next_to_caption()
+        self.is_captioning = bool(indices)
+        found, read = dict.fromkeys(indices), {}
+        for index in indices:
+            with suppress(MediaError, FileNotFoundError):
+                read[index] = self._read(index)
+        with self._noting("The grid"):
+            written = self._write(read, return_confidence=self._pipe.model.ngram_frequencies() is not None)
+            found |= {index: captions[0] for index, captions in written.items()}
+        self._rest = self._rest | found  # A copy, since other threads are reading the old one.
+
+    def _rank(self, model: Any) -> Iterator[None]:
         """The order is put right each time that the pictures seen have doubled."""
-        has_caption = {index: bool(self._answers.captions(index)) for index in self._training}
-        bare = [index for index in self._training if not has_caption[index]][:POOL]
-        known = [index for index in self._training if has_caption[index]][: POOL if bare else 0]
+        kept = KeptFeatures(model)  # It stays with the first model, since two models' features do not compare.
+        train = [index for index in self.order if self._answers.items[index].split == "train"]
+        has_caption = {index: bool(self._answers.captions(index)) for index in train}
+        bare = [index for index in train if not has_caption[index]][:POOL]
+        known = [index for index in train if has_caption[index]][: POOL if bare else 0]
         pool = [index for pair in zip_longest(bare, known) for index in pair if index is not None]
         self.progress["to_rank"], next_ranking = len(pool), _FIRST_RANKING
         vectors: dict[int, Tensor] = {}
         for start in range(0, len(pool), _FILES_AT_ONCE):
-            vectors |= self._readable(pool[start : start + _FILES_AT_ONCE])
+            vectors |= self._readable(kept, pool[start : start + _FILES_AT_ONCE])
             seen = min(len(pool), start + _FILES_AT_ONCE)
             if seen >= min(next_ranking, len(pool)):
                 self._reorder(vectors)
@@ -184,11 +186,11 @@ class Advisor:
             self.progress["ranked"] = seen
             yield
 
-    def _readable(self, indices: list[int]) -> dict[int, Tensor]:
+    def _readable(self, kept: KeptFeatures, indices: list[int]) -> dict[int, Tensor]:
         files = [self._answers.items[index].file for index in indices]
         with suppress(MediaError, FileNotFoundError):
-            return dict(zip(indices, self._adapter.embed(files), strict=True))
-        alone = [self._readable([index]) for index in indices] if len(indices) > 1 else []
+            return dict(zip(indices, kept.vectors_of(files), strict=True))
+        alone = [self._readable(kept, [index]) for index in indices] if len(indices) > 1 else []
         return {index: vector for part in alone for index, vector in part.items()}
 
     def _reorder(self, vectors: dict[int, Tensor]) -> None:
@@ -200,7 +202,8 @@ class Advisor:
             self.order = list(dict.fromkeys(first + self.order))
 
     def _check(self) -> Iterator[None]:
-        for index, item in self._captioned:
+        for index in self._to_check:
+            item = self._answers.items[index]
             texts = [*item.captions, *item.model_captions]
             with suppress(MediaError, FileNotFoundError):
                 cosines = matcher().cosines([item.file] * len(texts), texts)
@@ -208,3 +211,22 @@ class Advisor:
                     self.doubtful[index] = poor
             self.progress["checked"] += 1
             yield
+
+
+def teaching_order(candidates: Tensor, captioned: Tensor) -> list[int]:
+    """Ranks feature vectors by greedy facility location.
+
+    Each next one is most like the most candidates that no captioned picture is like yet. So typical pictures come
+    first, and each kind gets its turn. Those that the model is least sure of would be the odd ones, which teach little.
+    """
+    centre = candidates.mean(0)
+    own, others = functional.normalize(candidates - centre), functional.normalize(captioned - centre)
+    likeness = own @ own.T
+    covered = functional.pad(own @ others.T, (0, 1)).amax(1)
+    order: list[int] = []
+    for _ in range(len(own)):
+        gains = (likeness - covered).clamp_(min=0).sum(1)
+        gains[order] = -1
+        order.append(int(gains.argmax()))
+        covered = torch.maximum(covered, likeness[order[-1]])
+    return order

@@ -12,8 +12,7 @@ import xxhash
 from caption_common.atomic import write_file
 from captioner.predictions.outputs import sidecar_text
 from captioner.predictions.user_files import UserFile
-from dataset_scripts.cache.file_digests import contents_of
-from dataset_scripts.cache.location import cache_root
+from dataset_scripts.cache import cache_root, contents_of
 from dataset_scripts.readers.caption_log import REVIEW_SUFFIX, Entry, is_cut_short, log_line, read_log
 from dataset_scripts.readers.items import Item
 from dataset_scripts.readers.media_search import real_paths
@@ -125,18 +124,19 @@ class Answers:
         new = [caption for caption in dict.fromkeys(change.captions) if caption.text not in untouched]
         in_text_files = [sidecar_text([caption.text]).strip() for caption in new]
         withdrawn = dict.fromkeys([*item.captions, *item.model_captions, *past, *in_text_files])
-        return {
+        entry = {
             "id": item.id,
             "split": item.split,
             "revision": change.revision + 1,
             "captions": [text for text, by_model in new if not by_model],
             "model_captions": [text for text, by_model in new if by_model],
             "withdrawn": [text for text in withdrawn if text not in texts],
-            **({"content": content} if content else {}),
-            **({"emptied": True} if self.captions(change.item) and not change.captions else {}),
-            **{name: last[name] for name in _LASTING_NOTES if name in last},
-            **change.notes,
         }
+        if content:
+            entry["content"] = content
+        if self.captions(change.item) and not change.captions:
+            entry["emptied"] = True
+        return {**entry, **{name: last[name] for name in _LASTING_NOTES if name in last}, **change.notes}
 
     def _lines(self, log: Path, entries: Mapping[int, Entry]) -> bytes:
         lines = (

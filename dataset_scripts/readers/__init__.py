@@ -1,1 +1,1 @@
-"""Reads annotations into items. Each format has a module, and a place in `registry.py`."""
+"""Reads annotations into items. Each format is a class, with a place in `registry.py`."""

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.cache.file_digests import contents_of
+from dataset_scripts.cache import contents_of
 from dataset_scripts.readers.format import AnnotationFile, Format
-from dataset_scripts.readers.items import Item, Part
-from dataset_scripts.tables.json_files import json_line, parse_json
+from dataset_scripts.readers.items import Annotations, Item
 from dataset_scripts.tables.names import SPLITS, some
-from dataset_scripts.tables.packed import read_bytes
 from dataset_scripts.tables.table import checked_caption
-from dataset_scripts.tables.text_files import decoded
+from dataset_scripts.tables.text_files import decoded, json_line, parse_json, read_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +30,20 @@ class CaptionLog(Format):
     outranks_tables = False  # A log adds to a folder's captions, and must not be read in their place.
 
     def recognises(self, file: AnnotationFile) -> bool:
-        return is_log(file.start) or (not file.start.strip() and file.path.name.endswith(REVIEW_SUFFIX))
+        is_new_review = not file.start.strip() and file.path.name.endswith(REVIEW_SUFFIX)
+        return is_new_review or bool(re.match(r'\s*\{\s*"caption_log"\s*:', file.start))
 
     def items(self, file: AnnotationFile) -> Iterator[Item]:
         return _items(read_log(file.path))
 
 
-def read_beside(log: Path, files: Callable[[], Iterable[str]]) -> Part:
+def read_beside(log: Path, files: Callable[[], Iterable[str]]) -> Annotations:
     """A log of the `files` of other sources. If it fits none of them, its own are left to be reported as missing."""
     entries = read_log(log, files)
     present = {file: entry for file, entry in entries.items() if Path(file).exists()} or entries
     if gone := [file for file in entries if file not in present]:
         logger.warning("%s: left out %d pictures that are gone: %s.", log, len(gone), some(gone, 3))
-    return Part(str(log), CaptionLog.name, log.parent, list(_items(present)))
+    return Annotations(str(log), CaptionLog.name, log.parent, list(_items(present)))
 
 
 def _items(entries: dict[str, Entry]) -> Iterator[Item]:
@@ -53,10 +52,6 @@ def _items(entries: dict[str, Entry]) -> Iterator[Item]:
         if captions or by_model or withdrawn:
             name = entry.get("id") or entry["file"]
             yield Item(name, path, captions, entry.get("split"), model_captions=by_model, withdrawn=withdrawn)
-
-
-def is_log(start: str) -> bool:
-    return bool(re.match(r'\s*\{\s*"caption_log"\s*:', start))
 
 
 def log_line(log: Path, file: str, **facts: Any) -> str:

@@ -1,36 +1,39 @@
-"""Finds the annotations in a data folder."""
+"""Finds the annotations in a data folder, and the pictures that its other annotation files speak for."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
-from dataset_scripts.readers import coco, credits
 from dataset_scripts.readers.caption_log import REVIEW_SUFFIX
-from dataset_scripts.readers.cells import is_phrase
-from dataset_scripts.readers.dataset_objects import read_saved
-from dataset_scripts.readers.format import AnnotationFile
-from dataset_scripts.readers.guessing import NoCaptionsError
-from dataset_scripts.readers.items import Part, ReadOptions
+from dataset_scripts.readers.coco import official_files
+from dataset_scripts.readers.columns import NoCaptionsError
+from dataset_scripts.readers.format import AnnotationFile, credit_for
+from dataset_scripts.readers.items import Annotations, ReadOptions
 from dataset_scripts.readers.media_search import ANNOTATION_FOLDER, visible_entries
-from dataset_scripts.readers.registry import FORMATS, format_of, read_file, read_opened
+from dataset_scripts.readers.registry import FORMATS, format_of, read_file
 from dataset_scripts.readers.rows import AnyTable
 from dataset_scripts.readers.sidecars import caption_files, is_collection, read_sidecars
-from dataset_scripts.tables.json_files import is_json
 from dataset_scripts.tables.names import (
     base_name,
+    folded,
     has_media_suffix,
     is_by_product,
     some,
+    split_among,
     split_named,
     split_within,
     without_media_suffix,
 )
-from dataset_scripts.tables.packed import PACKED_SUFFIXES, plain_path
-from dataset_scripts.tables.reading import binary_format
-from dataset_scripts.tables.text_files import read_start
+from dataset_scripts.tables.reading import binary_format, read_table
+from dataset_scripts.tables.table import is_phrase
+from dataset_scripts.tables.text_files import PACKED_SUFFIXES, is_json, plain_path, read_start, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -46,52 +49,79 @@ _NOT_CAPTIONS = re.compile(
 _MENTIONS_CAPTIONS = re.compile(r"\.(jpe?g|png|gif|webp|mp4|avi)\b|\A.*[\t,;|\"]captions?\b", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)[-_]?\d+(-of-\d+.*)?\.(parquet|jsonl|tar|tgz)")
 
+_BETWEEN_CELLS = re.compile(r"""[\n\r\t,;|"'/\\#?=\[\]{}:]""")
+_JSON_ESCAPES = re.compile(r"(\\u[0-9a-fA-F]{4})+")
+_NOTHING_FOUND = (
+    "holds no annotations that can be read. It needs a table of file names and captions (CSV, XLSX, JSON, JSON Lines "
+    "or Parquet), a known data set's or tool's files, a .txt beside each picture, or descriptions in the photos' "
+    "metadata. If they are elsewhere, name that file, and this folder with --media. To write some, run "
+    "`captioner review`."
+)
+
+_Parts = dict[Path, Annotations]
+
 
 class NoAnnotationsError(ValueError):
     """The folder may still hold pictures."""
 
 
-def read_folder(folder: Path, options: ReadOptions) -> list[Part]:
-    if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
-        return read_saved(folder, options)
+def read_folder(folder: Path, options: ReadOptions) -> list[Annotations]:
+    """Reads the first of: metadata files, a known format's files, other tables, and what lies with each picture."""
     paths, has_sidecars = annotation_files(folder)
     for log in [path for path in paths if path.name.endswith(REVIEW_SUFFIX)]:
         logger.info("%s is a review, which is read only if it is named as another --data.", log)
         paths.remove(log)
     paths = _without_packed_copies(folder, paths)
     if options.coco_year:
-        return [read_file(path, options) for path in coco.official_files(paths, options.coco_year)]
+        return [read_file(AnnotationFile(path, options)) for path in official_files(paths, options.coco_year)]
+    parts = _read_known_files(folder, paths, has_sidecars, options)
+    if not parts:
+        parts, refusals = _read_tables(paths, options)
+        if sidecars := _sidecars_in_place_of(parts, folder, options):
+            return [sidecars]
+        _require_all_tables(folder, list(parts), refusals)
+    if has_sidecars:
+        logger.warning("%s: reading %s, and not the text files beside the media.", folder, next(iter(parts)).name)
+    for path, part in parts.items():
+        split = _split_of(folder, path)
+        if split and (len(parts) > 1 or path.parent != folder or split == "train"):
+            for item in part.items:
+                item.split = item.split or split
+        if not part.credit.name:
+            part.credit = credit_for(folder.name)
+    return list(parts.values())
+
+
+def _read_known_files(folder: Path, paths: list[Path], has_sidecars: bool, options: ReadOptions) -> _Parts:
     files = [AnnotationFile(path, options) for path in paths]
     metadata = [file for file in files if _is_metadata(file.path.name)]
     if metadata or not (has_sidecars or any(map(_may_be_table, paths))):
         metadata += [AnnotationFile(path, options) for path in _metadata_below(folder, set()) if path not in paths]
-    if found := metadata or next(filter(None, (known.find(folder, files) for known in FORMATS)), []):
-        if not all(format_of(file).is_whole_set for file in found):
-            _require_one_set(folder, [file.path for file in found])
-        parts = {file.path: read_opened(file) for file in found}
-    else:
-        parts, refusals = _read_tables(paths, options)
-        if not any(map(_names_media, parts.values())) and (sidecars := read_sidecars(folder, options)):
-            names = {without_media_suffix(base_name(item.id)) for item in sidecars.items}
-            if not any(base_name(item.file) in names for part in parts.values() for item in part.items):
-                _pass_over(list(parts), "names none of the folder's pictures or clips")
-                return [sidecars]
-        if not parts:
-            raise NoAnnotationsError("\n".join([_nothing_found(folder), *map(str, list(refusals.values())[:3])]))
-        _require_one_set(folder, list(parts))
-        # The test split must not vanish because its columns were not understood.
-        for path, refusal in refusals.items():
-            if _split_of(folder, path) and all(_split_of(folder, read) for read in parts):
-                raise refusal
-    if has_sidecars:
-        logger.warning("%s: reading %s, and not the text files beside the media.", folder, next(iter(parts)).name)
-    for path, part in parts.items():
-        if (split := _split_of(folder, path)) and (len(parts) > 1 or path.parent != folder or split == "train"):
-            for item in part.items:
-                item.split = item.split or split
-        if not part.credit.name:
-            part.credit = credits.credit_for(folder.name)
-    return list(parts.values())
+    found = metadata or next(filter(None, (known.find(folder, files) for known in FORMATS)), [])
+    if not all(format_of(file).is_whole_set for file in found):
+        _require_one_set(folder, [file.path for file in found])
+    return {file.path: read_file(file) for file in found}
+
+
+def _sidecars_in_place_of(tables: _Parts, folder: Path, options: ReadOptions) -> Annotations | None:
+    """If the tables name none of the pictures."""
+    if any(map(_names_media, tables.values())) or not (sidecars := read_sidecars(folder, options)):
+        return None
+    names = {without_media_suffix(base_name(item.id)) for item in sidecars.items}
+    if any(base_name(item.file) in names for table in tables.values() for item in table.items):
+        return None
+    _pass_over(list(tables), "names none of the folder's pictures or clips")
+    return sidecars
+
+
+def _require_all_tables(folder: Path, read: list[Path], refusals: dict[Path, ValueError]) -> None:
+    if not read:
+        raise NoAnnotationsError("\n".join([f"{folder} {_NOTHING_FOUND}", *map(str, list(refusals.values())[:3])]))
+    _require_one_set(folder, read)
+    # The test split must not vanish because its columns were not understood.
+    for path, refusal in refusals.items():
+        if all(_split_of(folder, one) for one in (path, *read)):
+            raise refusal
 
 
 def annotation_files(folder: Path) -> tuple[list[Path], bool]:
@@ -140,7 +170,8 @@ def _metadata_below(folder: Path, seen: set[str]) -> Iterator[Path]:
     """`datasets` reads such a file in any subfolder of an image folder."""
     for entry in visible_entries(str(folder), seen):
         if entry.is_dir():
-            yield from () if is_by_product(f"{entry.name}/") else _metadata_below(Path(entry.path), seen)
+            if not is_by_product(f"{entry.name}/"):
+                yield from _metadata_below(Path(entry.path), seen)
         elif entry.name in ("metadata.csv", "metadata.jsonl", "metadata.parquet"):
             yield Path(entry.path)
 
@@ -177,16 +208,16 @@ def _may_be_frames(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir() and not (is_collection(entry.name) or ANNOTATION_FOLDER.fullmatch(entry.name))
 
 
-def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Part], dict[Path, ValueError]]:
+def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[_Parts, dict[Path, ValueError]]:
     """The tables that hold captions, and why each other one does not. A broken table of captions is an error."""
-    parts: dict[Path, Part] = {}
+    parts: _Parts = {}
     refusals: dict[Path, ValueError] = {}
     for path in paths:
         file, suffix = AnnotationFile(path, options), plain_path(path).suffix.lower()
         if suffix == ".txt" and not _has_columns(file):
             continue
         try:
-            part = read_opened(file)
+            part = read_file(file)
             if suffix == ".json" and _may_be_settings(part, is_alone=len(paths) == 1):
                 raise NoCaptionsError(f"{path} names no media files. If it holds the captions, name it directly.")
             parts[path] = part
@@ -198,7 +229,8 @@ def _read_tables(paths: list[Path], options: ReadOptions) -> tuple[dict[Path, Pa
             refusals[path] = error
     if any(map(_names_media, parts.values())):
         strays = [path for path, part in parts.items() if _is_mapping(part) and not _names_media(part)]
-        _pass_over(strays := [path for path in strays if not split_within(path.stem)], "names no media files")
+        strays = [path for path in strays if not split_within(path.stem)]
+        _pass_over(strays, "names no media files")
         parts = {path: part for path, part in parts.items() if path not in strays}
     return parts, refusals
 
@@ -210,15 +242,15 @@ def _has_columns(file: AnnotationFile) -> bool:
     return in_columns or is_json(file.start) or not isinstance(format_of(file), AnyTable)
 
 
-def _names_media(part: Part) -> bool:
+def _names_media(part: Annotations) -> bool:
     return any(has_media_suffix(item.file) for item in part.items)
 
 
-def _is_mapping(part: Part) -> bool:
+def _is_mapping(part: Annotations) -> bool:
     return part.format == "JSON" and part.columns.get("file") == ["id"]
 
 
-def _may_be_settings(part: Part, is_alone: bool) -> bool:
+def _may_be_settings(part: Annotations, is_alone: bool) -> bool:
     """Any JSON object reads as a mapping of ids to captions, one of settings or statistics too."""
     if not _is_mapping(part) or _names_media(part):
         return False
@@ -230,7 +262,7 @@ def _may_be_settings(part: Part, is_alone: bool) -> bool:
 
 def _split_of(folder: Path, path: Path) -> str | None:
     *parents, _ = path.relative_to(folder).parts
-    return split_within(plain_path(path).stem) or next(filter(None, map(split_named, parents)), None)
+    return split_within(plain_path(path).stem) or split_among(parents)
 
 
 def _require_one_set(folder: Path, paths: list[Path]) -> None:
@@ -248,10 +280,39 @@ def _require_one_set(folder: Path, paths: list[Path]) -> None:
         )
 
 
-def _nothing_found(folder: Path) -> str:
-    return (
-        f"{folder} holds no annotations that can be read. It needs a table of file names and captions (CSV, XLSX, "
-        "JSON, JSON Lines or Parquet), a known data set's or tool's files, a .txt beside each picture, or descriptions "
-        "in the photos' metadata. If they are elsewhere, name that file, and this folder with --media. To write some, "
-        "run `captioner review`."
-    )
+def named_elsewhere(files: Sequence[str], sources: Sequence[Any], media: Any, read: Sequence[str]) -> set[str]:
+    """Those of `files` that have a text file, or whose name is in an annotation file other than those `read`.
+
+    Names are looked for anywhere in a file, so a list with no captions counts, and so does a table that no reader
+    understands. A name that matches by chance only costs a picture that nobody captioned.
+    """
+    if not files:
+        return set()
+    paths = [Path(one).expanduser().absolute() for one in (*sources, media) if isinstance(one, str | os.PathLike)]
+    folders = {path if path.is_dir() else path.parent for path in paths if path.exists()}
+    folders |= {folder.parent for folder in folders if split_named(folder.name)}
+    others = {path.resolve() for folder in folders for path in annotation_files(folder)[0]}
+    others -= {Path(name).resolve() for name in read}
+    # A review's answers are training data that was not given, and hold nothing out.
+    names = {name for path in others if not path.name.endswith(REVIEW_SUFFIX) for name in _names_in(path)}
+    listings = {folder: {entry.name for entry in folder.glob("*")} for folder in {Path(file).parent for file in files}}
+
+    def is_named(path: Path) -> bool:
+        name = folded(path.name)
+        has_text = caption_files(path.name, listings[path.parent]) and not any(map(path.is_relative_to, read))
+        return bool(has_text) or _parts(name)[-1] in names or _parts(without_media_suffix(name))[-1] in names
+
+    return {file for file in files if is_named(Path(file))}
+
+
+def _names_in(path: Path) -> Iterator[str]:
+    with suppress(ValueError, OSError):  # What cannot be read is no annotation file.
+        text = repr(read_table(path).rows) if binary_format(path) else read_text(path)
+        text = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+        for cell in _parts(folded(f"{text}\n{unquote(text)}")):
+            yield cell
+            yield from (word for word in cell.split() if "." in word)
+
+
+def _parts(text: str) -> list[str]:
+    return [part.strip() for part in _BETWEEN_CELLS.split(text)]

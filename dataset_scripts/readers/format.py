@@ -1,4 +1,4 @@
-"""What a format of annotations must define, and the file that it is shown."""
+"""What a format of annotations must define, the file that it is shown, and the credits of well-known data sets."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,57 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.readers.items import Item, Part, ReadOptions
-from dataset_scripts.tables.json_files import from_json, is_json, is_json_lines, parse_json
-from dataset_scripts.tables.names import has_media_suffix
-from dataset_scripts.tables.reading import binary_format, read_table
-from dataset_scripts.tables.table import Table
-from dataset_scripts.tables.text_files import read_start, read_text
+from dataset_scripts.readers.items import Annotations, Credit, Item, ReadOptions
+from dataset_scripts.tables.names import SPLITS
+from dataset_scripts.tables.reading import binary_format, from_json, read_table
+from dataset_scripts.tables.table import Table, errors_at, split_in
+from dataset_scripts.tables.text_files import is_json, is_json_lines, parse_json, read_start, read_text
+
+_COCO = (
+    "Lin et al., Microsoft COCO: Common Objects in Context, ECCV 2014. "
+    "Chen et al., Microsoft COCO Captions: Data Collection and Evaluation Server, 2015."
+)
+COCO = Credit("MS COCO", _COCO, "Annotations: CC BY 4.0. Photos: their owners' terms.", "https://cocodataset.org")
+TGIF = Credit(
+    "TGIF",
+    "Li et al., TGIF: A New Dataset and Benchmark on Animated GIF Description, CVPR 2016.",
+    "For non-commercial research.",
+    "https://github.com/raingo/TGIF-Release",
+)
+MSR_VTT = Credit(
+    "MSR-VTT",
+    "Xu, Mei, Yao and Rui, MSR-VTT: A Large Video Description Dataset for Bridging Video and Language, CVPR 2016.",
+)
+KARPATHY_SPLIT = (
+    "Split: Karpathy and Fei-Fei, Deep Visual-Semantic Alignments for Generating Image Descriptions, CVPR 2015."
+)
+_BY_NAME = {
+    "flickr8k": Credit(
+        "Flickr8k",
+        "Hodosh, Young and Hockenmaier, Framing Image Description as a Ranking Task: Data, Models and Evaluation "
+        "Metrics, JAIR 2013.",
+    ),
+    "flickr30k": Credit(
+        "Flickr30k",
+        "Young, Lai, Hodosh and Hockenmaier, From Image Descriptions to Visual Denotations, TACL 2014.",
+    ),
+    "msvd": Credit("MSVD", "Chen and Dolan, Collecting Highly Parallel Data for Paraphrase Evaluation, ACL 2011."),
+    "ucm": Credit(
+        "UCM captions",
+        "Qu, Li, Tao and Lu, Deep Semantic Understanding of High Resolution Remote Sensing Image, CITS 2016. "
+        "Pictures: Yang and Newsam, 2010, from USGS imagery.",
+    ),
+}
+# The numbers of inputs in the published validation and test splits.
+_OFFICIAL_SIZES = {
+    "MS COCO": (5000, 40504, 40670, 40775),
+    "Flickr8k": (1000,),
+    "Flickr30k": (1000, 1014),
+    "UCM captions": (210,),
+    "MSR-VTT": (497, 2990),
+    "MSVD": (100, 670),
+    "TGIF": (10708, 11360),
+}
 
 
 class AnnotationFile:
@@ -31,7 +76,10 @@ class AnnotationFile:
     @cached_property
     def document(self) -> Any:
         """The content of a JSON file; None for any other, and for JSON Lines."""
-        if not is_json(self.start) or is_json_lines(text := self.text()):
+        if not is_json(self.start) or is_json_lines(self.start):
+            return None
+        text = self.text()
+        if is_json_lines(text):  # Its first line is longer than the start.
             return None
         return parse_json(text, self.path, slim=without_bulk)
 
@@ -41,21 +89,22 @@ class AnnotationFile:
             return read_table(self.path, self.options.encoding, self.options.sheet, self.options.named_columns)
         return from_json(str(self.path), self.document)
 
-    def has_named_lines(self, pattern: re.Pattern[str], needs_captions: bool = False) -> bool:
-        """Whether most of the first lines match a pattern of a `name` and a `caption`."""
-        lines = [line for line in self.start.split("\n") if line.strip()][:20]
-        in_columns = sum(line.strip().count("\t") > 1 for line in lines) > len(lines) / 2
-        if in_columns or is_json(self.start) or self.options.named_columns:
-            return False
-        matches = [match for line in lines if (match := pattern.match(line))]
-        sure = [match for match in matches if has_media_suffix(match["name"].partition("?")[0])]
-        if not matches or (needs_captions and not any(match["caption"] for match in sure)):
-            return False
-        return len(sure) >= len(lines) / 2 or len(matches) > 0.8 * len(lines)
-
 
 class Format:
-    """A subclass has a `name`, and defines `recognises` and `items`. `register_format` puts it to use."""
+    """A subclass has a `name`, and defines `recognises` and `items`. `register_format` puts it to use.
+
+    Example:
+        >>> class ArrowLines(Format):
+        ...     name = "arrow lines"
+        ...
+        ...     def recognises(self, file):
+        ...         return " => " in file.start
+        ...
+        ...     def items(self, file):
+        ...         for line in file.text().splitlines():
+        ...             name, _, caption = line.partition(" => ")
+        ...             yield Item(id=name, file=name, captions=[caption])
+    """
 
     name: str
     suffixes: tuple[str, ...] = ()  # To look for in a folder, beside those of tables.
@@ -68,8 +117,17 @@ class Format:
     def items(self, file: AnnotationFile) -> Iterable[Item]:
         raise NotImplementedError
 
-    def read(self, file: AnnotationFile) -> Part:
-        return Part(str(file.path), self.name, file.path.parent, list(self.items(file)))
+    def read(self, file: AnnotationFile) -> Annotations:
+        items = list(self.items(file))
+        with errors_at(file.path):
+            for item in items:
+                if item.split not in (None, *SPLITS):
+                    item.split = split_in(item.split)
+        return Annotations(str(file.path), self.name, file.path.parent, items, credit=self.credit(file))
+
+    def credit(self, file: AnnotationFile) -> Credit:
+        """Of the data set that the file says it is from."""
+        return Credit()
 
     def find(self, folder: Path, files: list[AnnotationFile]) -> list[AnnotationFile]:
         """Those of a folder's files that are a data set in this format."""
@@ -83,3 +141,14 @@ def without_bulk(record: dict) -> dict:
     if "raw" in record and "tokens" in record and "sentid" in record:
         return {"raw": record["raw"]}
     return record
+
+
+def is_official_split(name: str | None, inputs: int) -> bool:
+    """Whether so many inputs of the data set with this name are a whole split on which others publish scores."""
+    return inputs in _OFFICIAL_SIZES.get(name or "", ())
+
+
+def credit_for(*names: str) -> Credit:
+    """Only an exact name counts: `flickr8k-cn` has other authors."""
+    known = (_BY_NAME.get(re.sub(r"[\W_]|(text|token\.txt|images)$", "", name.lower())) for name in names)
+    return next(filter(None, known), Credit())

@@ -1,17 +1,24 @@
-"""Data sets on the Hugging Face Hub."""
+"""Data sets on the Hugging Face Hub, and `datasets` objects that come from Python or were saved to a folder."""
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from dataset_scripts.cache.location import given_cache_dir
-from dataset_scripts.readers.dataset_objects import read_datasets
+from dataset_scripts.cache import given_cache_dir
+from dataset_scripts.readers.columns import EVERY_LANGUAGE
 from dataset_scripts.readers.folders import read_folder
-from dataset_scripts.readers.items import Part, ReadOptions
-from dataset_scripts.readers.languages import EVERY_LANGUAGE
-from dataset_scripts.tables.names import has_media_suffix
+from dataset_scripts.readers.items import Annotations, Credit, ReadOptions
+from dataset_scripts.readers.nested_tables import is_chat, read_chats
+from dataset_scripts.readers.rows import read_rows
+from dataset_scripts.tables.arrow import read_dataset
+from dataset_scripts.tables.names import has_media_suffix, some, split_named, split_within
+from dataset_scripts.tables.table import as_list
+
+logger = logging.getLogger(__name__)
 
 _PACKED = (".parquet", ".arrow", ".tar")
 _TABLE = re.compile(r"(?<!dataset_info)(?<!dataset_infos)\.(csv|tsv|jsonl?|xlsx)$")
@@ -24,7 +31,7 @@ def is_hub_id(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)) and not (is_file_name or is_in_local_folder)
 
 
-def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
+def read_hub(name: str, options: ReadOptions) -> tuple[list[Annotations], Path | None]:
     """The parts, and the local copy of the repository if one was made.
 
     Loose files are read as a local folder would be: `datasets` knows fewer layouts, and reads the id 007 as 7.
@@ -41,7 +48,8 @@ def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
         is_packed = subset or card.get("configs") or any(file.endswith(_PACKED) for file in files)
         is_packed = is_packed or (has_zip and not any(map(_TABLE.search, files)))  # Beside a table, a zip holds media.
         data = load_dataset(name, subset, cache_dir=given_cache_dir()) if is_packed else None
-    options = replace(options, data_config=EVERY_LANGUAGE) if subset else options
+    if subset:
+        options = replace(options, data_config=EVERY_LANGUAGE)
     parts = read_datasets(data, name, options, Path.cwd()) if is_packed else []
     names_files = any(not Path(item.file).is_absolute() for part in parts for item in part.items[:1])
     folder = None
@@ -49,11 +57,10 @@ def read_hub(name: str, options: ReadOptions) -> tuple[list[Part], Path | None]:
         with _explained(name):
             folder = Path(snapshot_download(name, repo_type="dataset", cache_dir=given_cache_dir())).absolute()
         parts = [replace(part, folder=folder) for part in parts] or read_folder(folder, options)
-    terms = card.get("license") or ""
+    terms = ", ".join(map(str, as_list(card.get("license") or "")))
     for part in parts:
         part.subset = subset
-        stated = terms if isinstance(terms, str) else ", ".join(map(str, terms))
-        part.credit = replace(part.credit, name=name, license=stated or part.credit.license)
+        part.credit = replace(part.credit, name=name, license=terms or part.credit.license)
     return parts, folder
 
 
@@ -87,3 +94,46 @@ def _explained(name: str) -> Iterator[None]:
             f"{name} is not a file or folder here, and could not be loaded from the Hub ({cause:.600}). "
             "Check the name and the connection, log in for a private data set, or choose a subset with --data-config."
         ) from error
+
+
+def read_saved(folder: Path, options: ReadOptions) -> list[Annotations] | None:
+    """None unless `save_to_disk` made the folder."""
+    is_one_split = (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    if not (is_one_split or (folder / "dataset_dict.json").is_file()):
+        return None
+    import datasets
+
+    return read_datasets(datasets.load_from_disk(str(folder)), str(folder), options, folder)
+
+
+def read_datasets(data: Any, source: str, options: ReadOptions, folder: Path) -> list[Annotations]:
+    import datasets
+
+    named = data if isinstance(data, Mapping) else {"train": data}
+    if not named or not all(isinstance(dataset, datasets.Dataset) for dataset in named.values()):
+        raise ValueError(
+            f"Cannot load captions from this {type(data).__name__}. Pass a path, a Hub id, or a datasets.Dataset or "
+            "DatasetDict that is not streamed; Dataset.from_list and Dataset.from_pandas make one."
+        )
+    splits = {name: split_named(str(name)) or split_within(str(name)) for name in named}
+    if len(named) > 1 and (unknown := [str(name) for name, split in splits.items() if not split]):
+        if len(unknown) == len(named):
+            raise ValueError(f"{source} has the splits {some(unknown)}. Rename them train, validation and test.")
+        logger.warning("%s: left out the splits %s, which are not train, validation or test.", source, some(unknown))
+    if len(named) > 1 and options.split_column is None:
+        # Unless asked for, a split column decides only in a data set that was published as one split.
+        options = replace(options, split_column="none")
+    parts = []
+    for name, dataset in named.items():
+        if len(dataset) and (splits[name] or len(named) == 1):
+            table = read_dataset(dataset, f"{source}, split {name}")
+            part = (read_chats if is_chat(table, options) else read_rows)(table, options, folder)
+            for item in part.items:
+                item.split = item.split or splits[name]
+            info = dataset.info
+            own_name = "" if info.dataset_name == info.builder_name else info.dataset_name
+            part.credit = Credit(own_name or "", info.citation, info.license, info.homepage)
+            parts.append(part)
+    if not parts:
+        raise ValueError(f"{source} has no rows. It needs a picture or clip and a caption in each.")
+    return parts

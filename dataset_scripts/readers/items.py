@@ -1,13 +1,14 @@
 """What every reader returns, and the options that steer them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from caption_common.options import option, take
+from dataset_scripts.tables.names import SPLITS, absolute_path
 
 PathName = str | os.PathLike[str]
 
@@ -51,16 +52,16 @@ class ReadOptions:
         take({"text_files": self.text_files, "chat_turns": self.chat_turns}, ReadOptions)
 
     @property
-    def feature_paths(self) -> list[PathName]:
-        return [self.features] if isinstance(self.features, str | os.PathLike) else list(self.features or ())
+    def media_folder(self) -> Path | None:
+        return absolute_path(self.media) if self.media else None
 
     @property
     def caption_columns(self) -> list[str]:
-        return [self.caption_column] if isinstance(self.caption_column, str) else list(self.caption_column or ())
+        return repeated(self.caption_column)
 
     @property
     def context_columns(self) -> list[str]:
-        return [self.context_column] if isinstance(self.context_column, str) else list(self.context_column or ())
+        return repeated(self.context_column)
 
     @property
     def named_columns(self) -> list[str]:
@@ -68,9 +69,20 @@ class ReadOptions:
         return [name for name in names if name and name != "none"] + self.context_columns
 
 
+def repeated(value: Any) -> list[Any]:
+    """The values of an option that may be given once, several times or not at all."""
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    return list(value or ())
+
+
 @dataclass(slots=True)
 class Item:
-    """One picture or clip. Readers give `file` as written; `read_annotations` makes it an absolute path."""
+    """One picture or clip. A format gives `file` as written, and loading makes it an absolute path.
+
+    Example:
+        >>> Item(id="7", file="images/7.jpg", captions=["A dog runs."], split="test")
+    """
 
     id: str
     file: str
@@ -84,10 +96,27 @@ class Item:
     context: dict[str, str] | None = None  # Known facts, by name.
     attributes: dict[str, str] | None = None  # Its row's other cells. Reading keeps those that captions usually name.
 
+    def absorb(self, other: "Item") -> None:
+        """Takes in another listing of the same input. Where they differ, this one wins."""
+        self.captions += other.captions
+        self.model_captions = [*self.model_captions, *other.model_captions]
+        self.withdrawn = [*self.withdrawn, *other.withdrawn]
+        self.split = self.split or other.split
+        self.group = self.group or other.group
+        self.context = self.context or other.context
+        if self.objects is None:
+            self.objects = other.objects
+        if other.attributes:
+            self.attributes = other.attributes | (self.attributes or {})
 
-def attributes_of_both(first: Item, second: Item) -> dict[str, str] | None:
-    """Of two rows for one picture. The first wins where they differ."""
-    return (second.attributes or {}) | (first.attributes or {}) or None
+    def set_apart(self, is_by_model: Callable[[str], object]) -> int:
+        """Moves a model's captions to `model_captions`, and returns how many they are."""
+        by_model = list(filter(is_by_model, self.captions))
+        if by_model:
+            moved = set(by_model)
+            self.captions = [caption for caption in self.captions if caption not in moved]
+            self.model_captions = [*self.model_captions, *by_model]
+        return len(by_model)
 
 
 @dataclass(frozen=True)
@@ -99,28 +128,26 @@ class Credit:
 
 
 @dataclass
-class Part:
-    """The items of one annotation file, whose media is looked for from `folder`."""
+class Annotations:
+    """The items of one file, whose media is looked for from `folder`, or of several files together."""
 
     source: str
     format: str
     folder: Path
     items: list[Item]
-    columns: dict[str, list[str]] = field(default_factory=dict)
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Those that were read for each role.
     object_names: list[str] = field(default_factory=list)
     credit: Credit = Credit()
     subset: str | None = None  # Of a data set on the Hub.
     first_rows: Sequence[dict[str, Any]] = ()  # Of a table.
+    other_sources: list[str] = field(default_factory=list)
 
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys([self.source, *self.other_sources]))
 
-@dataclass
-class Annotations:
-    """The items of each split that has any, and what was detected: `columns` lists the columns read for each role."""
-
-    splits: dict[str, list[Item]]
-    format: str
-    sources: list[str]
-    columns: dict[str, list[str]]
-    object_names: list[str]
-    credit: Credit
-    options_used: set[str] = field(default_factory=set)  # Of those that only some formats have a use for.
+    @cached_property
+    def splits(self) -> dict[str, list[Item]]:
+        """The items of each split that has any, once reading is done."""
+        splits = {split: [item for item in self.items if item.split == split] for split in SPLITS}
+        return {split: items for split, items in splits.items() if items}

@@ -1,11 +1,13 @@
-"""Finds the file that an annotation names."""
+"""Finds the file that an annotation names, on the disk or in a zip archive beside the annotations."""
 
 import logging
 import os
 import re
-import unicodedata
-from collections import defaultdict
+import shlex
+import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +16,13 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from caption_common.atomic import new_link
-from dataset_scripts.cache.location import cache_root
+from dataset_scripts.cache import cache_root, folder_of_views
+from dataset_scripts.readers.items import Annotations, Item
+from dataset_scripts.schema import is_locator
+from dataset_scripts.tables.arrow import stored_media
 from dataset_scripts.tables.names import (
+    base_name,
+    folded,
     has_media_suffix,
     is_by_product,
     is_link,
@@ -23,6 +30,7 @@ from dataset_scripts.tables.names import (
     split_within,
     without_media_suffix,
 )
+from dataset_scripts.tables.text_files import require_within_limits, unpacking
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +84,6 @@ class MediaSearch:
             name = "/" + unquote(served[1]).lstrip("/")
         elif is_link(name):
             name = unquote(urlsplit(name).path)
-        is_remote = bool(served) or is_link(written)
         expected = [os.path.normpath(os.path.join(place, name)) for place in self._direct]  # noqa: PTH118
         found = [path for path in dict.fromkeys(expected) if os.path.isfile(path)]  # noqa: PTH113
         if not found and "\\" in written and os.path.isfile(literal := f"{self._direct[0]}/{written}"):  # noqa: PTH113
@@ -95,10 +102,12 @@ class MediaSearch:
             )
         if found:
             return found[0]
-        return f"{self._direct[-1]}/{name.rpartition('/')[2]}" if is_remote else expected[0 if "/" in name else -1]
+        if served or is_link(written):
+            return f"{self._direct[-1]}/{name.rpartition('/')[2]}"
+        return expected[0 if "/" in name else -1]
 
     def _look_up(self, name: str, split: str | None) -> list[str]:
-        *parents, last = _folded(os.path.normpath(name)).split("/")
+        *parents, last = folded(os.path.normpath(name)).split("/")
         # A path from another machine, or into a folder that --media replaces, may have more parents than ours.
         moved = self._media_given or bool(re.match(r"/|[A-Za-z]:/", name))
         ranked = defaultdict(list)
@@ -127,7 +136,7 @@ class MediaSearch:
         """Indexes each entry as `name`, as `parent/name` and, if it is at the top, as `/name`."""
         prefixes = ["", *(f"{parent}/" for parent in parents[-1:]), *(["/"] if depth == 0 else [])]
         for entry in visible_entries(folder, self._seen):
-            name, is_folder = _folded(readable_name(entry.name)), entry.is_dir()
+            name, is_folder = folded(readable_name(entry.name)), entry.is_dir()
             if is_folder or has_media_suffix(name):
                 place = _Place(entry.path, parents, depth)
                 for key in {name, without_media_suffix(name), _as_uploaded(name)}:
@@ -141,6 +150,51 @@ class MediaSearch:
                 self._add(entry.path, (*parents, name), depth + (not as_near))
             else:
                 self._passed_over.setdefault(name, entry.path)
+
+
+def locate_media(parts: list[Annotations], media: Path | None, data_folder: Path | None, *, strict: bool) -> None:
+    """Gives each item the path of its file. If `strict`, the files are about to be read, and doubts are errors."""
+    searches = {part.folder: MediaSearch(part.folder, media, data_folder) for part in parts}
+    for part in parts:
+        _locate(part, searches[part.folder], strict)
+        if strict:
+            _unpack_missing(part)
+    files = (item.file for part in parts for item in part.items)
+    if strict and not any(is_locator(file) or os.path.exists(file) for file in files):  # noqa: PTH110
+        _refuse_other_file_column(parts[0], searches[parts[0].folder])
+
+
+def _locate(part: Annotations, search: MediaSearch, strict: bool) -> None:
+    for item in part.items:
+        if is_locator(item.file):
+            continue
+        try:
+            item.file = search.find(item.file, item.split)
+            if strict and item.views:
+                item.file = folder_of_views([search.find(view, item.split) for view in item.views])
+            if strict:
+                item.file = storable_path(item.file)
+        except AmbiguousMediaError as error:
+            if strict:
+                raise ValueError(f"{part.source}: {error}") from None
+            item.file = str(part.folder / item.file)
+        except ValueError as error:
+            raise ValueError(f"{part.source}: {item.file!a:.200} cannot be used as a path: {error}.") from None
+
+
+def _refuse_other_file_column(part: Annotations, search: MediaSearch) -> None:
+    """None of the files exists. In WebVid, the column of links names none, and that of ids names them all."""
+    found: Counter[str] = Counter()
+    for column, cell in (pair for row in part.first_rows for pair in row.items()):
+        with suppress(ValueError, OSError):  # Most cells are no paths.
+            if isinstance(cell, str | int) and Path(search.find(str(cell), None)).is_file():
+                found[column] += 1
+    if found:
+        column = max(found, key=found.__getitem__)
+        raise ValueError(
+            f"{part.source}: the files in the column {part.columns['file'][0]!r} are missing, but those in {column!r} "
+            f"exist. Add --file-column {shlex.quote(column)}."
+        )
 
 
 def visible_entries(folder: str, seen: set[str]) -> list[os.DirEntry[str]]:
@@ -192,11 +246,8 @@ def storable_path(path: str) -> str:
     if path.isascii() or readable_name(path) == path:
         return path
     suffix = Path(path).suffix if has_media_suffix(path) else ""
-    link = (
-        cache_root().absolute()
-        / "links"
-        / (xxhash.xxh3_128_hexdigest(path.encode("utf-8", "surrogateescape")) + suffix)
-    )
+    digest = xxhash.xxh3_128_hexdigest(path.encode("utf-8", "surrogateescape"))
+    link = cache_root().absolute() / "links" / (digest + suffix)
     link.parent.mkdir(parents=True, exist_ok=True)
     new_link(link, path)
     return str(link)
@@ -207,10 +258,40 @@ def _as_uploaded(name: str) -> str:
     return "?" + re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _shared_ending(first: list[str], second: tuple[str, ...]) -> int:
-    pairs = list(zip(reversed(first), reversed(second), strict=False))
-    return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))
+    return len(os.path.commonprefix([first[::-1], list(second[::-1])]))  # noqa: RUF071 (they are lists)
+
+
+def _unpack_missing(part: Annotations) -> None:
+    """Those of the items' files that only an archive holds go to the cache, under the digest of their content."""
+    archives = sorted(filter(zipfile.is_zipfile, part.folder.glob("*.zip")))
+    missing = [item for item in part.items if archives and not is_link(item.id) and not Path(item.file).exists()]
+    if not missing:
+        return
+    found: dict[str, Path] = {}
+    for path in archives:
+        for name in _unpack(path, missing):
+            if found.setdefault(name, path) != path:
+                raise ValueError(f"{name} is in both {found[name]} and {path}. Unpack the right one.")
+
+
+def _unpack(path: Path, missing: list[Item]) -> list[str]:
+    with unpacking(path), zipfile.ZipFile(path) as archive:
+        by_name = defaultdict(list)
+        for member in archive.infolist():
+            if has_media_suffix(member.filename) and not member.filename.startswith("__MACOSX"):
+                by_name[base_name(member.filename)].append(member)
+        wanted = []
+        for item in missing:
+            ending = "/" + item.id.replace("\\", "/").removeprefix("./")
+            alike = [one for one in by_name[base_name(item.id)] if f"/{path.stem}/{one.filename}".endswith(ending)]
+            members = [one for one in alike if f"/{one.filename}" == ending] or alike
+            if len(members) > 1:
+                raise ValueError(f"{item.id} matches {len(members)} files in {path}. Write its whole path there.")
+            wanted += [(item, member) for member in members]
+        sizes = [member.file_size for _, member in wanted]
+        require_within_limits(path, path.stat().st_size, max(sizes, default=0), sum(sizes))
+        for item, member in wanted:
+            with archive.open(member) as stream:
+                item.file = stored_media(stream.read(member.file_size), member.filename).path
+    return [item.id for item, _ in wanted]

@@ -8,18 +8,33 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
+from xml.parsers.expat import ExpatError
 
+from defusedxml import DefusedXmlException, minidom
 from PIL import ExifTags, Image, IptcImagePlugin
 
-from dataset_scripts.readers.items import Item, Part, ReadOptions
+from dataset_scripts.readers.items import Annotations, Item, ReadOptions
 from dataset_scripts.readers.marks import Mark, report_marked
-from dataset_scripts.readers.xmp import MAX_PACKET_BYTES, Packet
-from dataset_scripts.tables.json_files import parse_json
+from dataset_scripts.tables.editing import NOT_IN_XML
 from dataset_scripts.tables.names import plain, without_media_suffix
-from dataset_scripts.tables.table import checked_caption
-from dataset_scripts.tables.text_files import encoding_of, read_text
+from dataset_scripts.tables.table import checked_caption, errors_at
+from dataset_scripts.tables.text_files import encoding_of, parse_json, read_text
 
 logger = logging.getLogger(__name__)
+
+MAX_PACKET_BYTES = 50_000_000
+_RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
+_OURS = "urn:captioner:xmp:1/"
+# The usual prefix, the namespace and the name of each.
+_XMP_FIELDS = {
+    "description": ("dc", "http://purl.org/dc/elements/1.1/", "description"),
+    "alt_text": ("Iptc4xmpCore", "http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/", "AltTextAccessibility"),
+    "exif_description": ("tiff", "http://ns.adobe.com/tiff/1.0/", "ImageDescription"),
+    "mark": ("captioner", _OURS, "ModelMark"),
+}
+_WHITE_SPACE = {code: f"&#{code};" for code in b"\t\n\r"}
+_EMPTY = f'<x:xmpmeta xmlns:x="adobe:ns:meta/">\n <rdf:RDF xmlns:rdf="{_RDF}">\n </rdf:RDF>\n</x:xmpmeta>'.encode()
 
 FIELDS = ("description", "alt_text")
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF")
@@ -40,6 +55,96 @@ _BOILERPLATE = re.compile(
     r"|cof|dav|mde|sdr|rbt|rpt|ptr|nor|fbt|dig|rhdr|hdrpl|smart|soft|vivid?|(oz|bst|bty|edf|edh)(nor|edf)?\w{0,2}",
     re.IGNORECASE,
 )
+
+
+class Packet:
+    """XMP, with the fields of the IPTC Photo Metadata Standard. Whatever else it holds stays as it is."""
+
+    def __init__(self, document: Any) -> None:
+        self._document, self._root = document, document.getElementsByTagNameNS(_RDF, "RDF")[0]
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        """Raises an error without a place; the caller adds it."""
+        is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        try:
+            return cls(minidom.parseString((content if is_wide else content.strip(b"\0 \t\r\n")) or _EMPTY))  # type: ignore[arg-type]
+        except (ExpatError, DefusedXmlException, IndexError, RecursionError) as error:
+            raise ValueError(f"it is not valid XMP ({error})") from None
+
+    def text(self, field: str) -> str:
+        """In the default language, or else the first."""
+        node = self._property(field)
+        if node is None or node.nodeType == node.ATTRIBUTE_NODE:
+            return node.value.strip() if node else ""
+        versions = node.getElementsByTagNameNS(_RDF, "li")
+        holder = next(filter(_is_default, versions), versions[0] if versions else node)
+        return _text_of(holder)
+
+    def mark(self) -> Mark | None:
+        return Mark.parse(self.text("mark"))
+
+    def set_text(self, field: str, text: str) -> None:
+        """Versions in other languages stay, but for one that repeated the default."""
+        node, old = self._property(field), self.text(field)
+        versions = node.getElementsByTagNameNS(_RDF, "li") if node and node.nodeType == node.ELEMENT_NODE else []
+        if versions:
+            holders = [one for one in versions if _is_default(one) or _text_of(one) == old]
+        elif field == "mark":
+            holders = [self._new_property(field, node)]
+        else:
+            languages = self._child(self._new_property(field, node), _RDF, "rdf:Alt")
+            holders = [self._child(languages, _RDF, "rdf:li")]
+            holders[0].setAttribute("xml:lang", "x-default")
+        for holder in holders:
+            for child in list(holder.childNodes):
+                holder.removeChild(child)
+            holder.appendChild(self._document.createTextNode(NOT_IN_XML.sub(" ", text)))
+
+    def to_bytes(self) -> bytes:
+        text = "\n".join(node.toxml() for node in self._document.childNodes)
+        # minidom leaves line breaks and tabs bare in attributes, where any reader takes them for spaces.
+        return re.sub(r"<\w[^>]*>", lambda tag: tag[0].translate(_WHITE_SPACE), text).encode() + b"\n"
+
+    def _subjects(self) -> list[Any]:
+        """Only those at the top describe the picture. Deeper ones describe its faces, regions or ingredients."""
+        return [node for node in self._root.childNodes if node.nodeType == node.ELEMENT_NODE]
+
+    def _property(self, field: str) -> Any:
+        _, namespace, name = _XMP_FIELDS[field]
+        for subject in self._subjects():
+            for node in (*subject.attributes.values(), *subject.childNodes):
+                if (node.namespaceURI, node.localName) == (namespace, name):
+                    return node
+        return None
+
+    def _new_property(self, field: str, old: Any) -> Any:
+        if old is not None and old.nodeType == old.ATTRIBUTE_NODE:
+            old.ownerElement.removeAttributeNode(old)
+        elif old is not None:
+            old.parentNode.removeChild(old)
+        prefix, namespace, name = _XMP_FIELDS[field]
+        about = next((subject.getAttributeNS(_RDF, "about") for subject in self._subjects()), "")
+        subject = self._child(self._root, _RDF, "rdf:Description")
+        self._root.appendChild(self._document.createTextNode("\n "))
+        declared = {} if self._root.prefix == "rdf" else {"xmlns:rdf": _RDF}
+        for attribute, value in {**declared, f"xmlns:{prefix}": namespace}.items():
+            subject.setAttribute(attribute, value)
+        subject.setAttributeNS(_RDF, "rdf:about", about)
+        return self._child(subject, namespace, f"{prefix}:{name}")
+
+    def _child(self, parent: Any, namespace: str, name: str) -> Any:
+        return parent.appendChild(self._document.createElementNS(namespace, name))
+
+
+def _is_default(version: Any) -> bool:
+    return version.getAttribute("xml:lang").lower() == "x-default"
+
+
+def _text_of(element: Any) -> str:
+    texts = (node.data for node in element.childNodes if node.nodeType in (node.TEXT_NODE, node.CDATA_SECTION_NODE))
+    values = element.getElementsByTagNameNS(_RDF, "value")  # Where a text has qualifiers.
+    return _text_of(values[0]) if values else "".join(texts).strip()
 
 
 @dataclass
@@ -68,7 +173,7 @@ class Metadata:
         return [source.texts.get(name, "") for source in self.sources for name in fields]
 
 
-def read_photo_metadata(folder: Path, items: list[Item], options: ReadOptions) -> Part | None:
+def read_photo_metadata(folder: Path, items: list[Item], options: ReadOptions) -> Annotations | None:
     """Gives the `items` their captions. None if no picture has a description."""
     asked = [name for name in FIELDS if plain(name) in map(plain, options.caption_columns)]
     listings = {place: set(os.listdir(place)) for place in {os.path.dirname(item.file) for item in items}}  # noqa: PTH120, PTH208
@@ -81,16 +186,15 @@ def read_photo_metadata(folder: Path, items: list[Item], options: ReadOptions) -
     for item in items:
         file = Path(item.file)
         found = descriptions_of(file, listings[str(file.parent)])
-        texts = list(dict.fromkeys(found.texts[name] for name in asked or FIELDS if name in found.texts))
-        item.captions = [text for text in texts if not found.is_by_model(text)]
-        item.model_captions = [text for text in texts if found.is_by_model(text)]
+        item.captions = list(dict.fromkeys(found.texts[name] for name in asked or FIELDS if name in found.texts))
+        item.set_apart(found.is_by_model)
     if not (count := sum(bool(item.captions or item.model_captions) for item in items)):
         return None
     if len(asked) < len(options.caption_columns):
         raise ValueError(f"{folder} has its captions in photo metadata, where --caption-column is one of {FIELDS}.")
     logger.info("%s: reading the descriptions in the metadata of %d of its %d files.", folder, count, len(items))
     report_marked(folder, sum(len(item.model_captions) for item in items))
-    return Part(str(folder), "photo metadata", folder, items, {"captions": asked} if asked else {})
+    return Annotations(str(folder), "photo metadata", folder, items, {"captions": asked} if asked else {})
 
 
 def _seems_described(items: list[Item], listings: dict[str, set[str]]) -> bool:
@@ -117,10 +221,8 @@ def descriptions_of(file: Path, names: Container[str]) -> Descriptions:
         for name, text in source.texts.items():
             text = " ".join(text.replace("\0", " ").split())
             if found.is_by_model(text) or not (_BOILERPLATE.fullmatch(text) or plain(text) in no_captions):
-                try:
+                with errors_at(file):
                     found.texts.setdefault(name, checked_caption(text))
-                except ValueError as error:
-                    raise ValueError(f"{file}: {error}.") from None
     return found
 
 
@@ -157,10 +259,8 @@ def _in_packet(packet: Packet) -> Descriptions:
 
 def _in_sidecar(path: Path) -> Descriptions:
     packet = read_packet(path)
-    try:
+    with errors_at(path):
         return _in_packet(packet)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}.") from None
 
 
 def _in_takeout(path: Path) -> Descriptions:

@@ -7,10 +7,8 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from typing import Any
 
-from dataset_scripts.readers.guessing import mostly
-from dataset_scripts.tables.formulas import html_cell, spaced_cell
 from dataset_scripts.tables.names import is_media_name, plain
-from dataset_scripts.tables.table import Table
+from dataset_scripts.tables.table import Table, html_cell, mostly, spaced_cell
 
 logger = logging.getLogger(__name__)
 

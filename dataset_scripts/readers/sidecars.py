@@ -3,19 +3,18 @@
 import logging
 import re
 from collections.abc import Container, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dataset_scripts.readers.items import Item, Part, ReadOptions
-from dataset_scripts.readers.marks import Mark, report_marked
+from dataset_scripts.readers.items import Annotations, Item, ReadOptions
+from dataset_scripts.readers.marks import Mark, marks_of, report_marked
 from dataset_scripts.readers.media_search import by_products, readable_name, visible_entries
 from dataset_scripts.readers.photo_metadata import read_photo_metadata
 from dataset_scripts.readers.rows import read_samples
-from dataset_scripts.readers.sidecar_marks import marks_of
-from dataset_scripts.tables.json_files import parse_json
-from dataset_scripts.tables.names import has_media_suffix, some, split_named, without_media_suffix
-from dataset_scripts.tables.table import StoredMedia, checked_caption
-from dataset_scripts.tables.text_files import read_text
+from dataset_scripts.tables.names import has_media_suffix, some, split_among, split_named, without_media_suffix
+from dataset_scripts.tables.table import StoredMedia, checked_caption, errors_at
+from dataset_scripts.tables.text_files import parse_json, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -47,42 +46,52 @@ def caption_files(name: str, names: Container[str], extension: str | None = None
     return [one for one in found if name + Path(one).suffix not in set(found) - {one}]
 
 
-def read_sidecars(folder: Path, options: ReadOptions) -> Part | None:
+def read_sidecars(folder: Path, options: ReadOptions) -> Annotations | None:
     """Text files, or else JSON files, or else the photos' metadata. None if there is none of those."""
     found = _media_in(folder, options.caption_extension, tells=True)
-    if not any(media.texts for media in found):
-        return _read_json_sidecars(folder, found, options) or read_photo_metadata(folder, _bare(found), options)
-    pairs = [(Path(media.path), _of_one_kind(media.texts, options.encoding)) for media in found]
-    items, spaced = [], []
-    owners: dict[Path, Path] = {}
-    marks = marks_of({text: media for media, texts in pairs for text in texts})
-    for media, texts in pairs:
-        name = readable_name(media.relative_to(folder).as_posix())
-        item = Item(name, str(media), [], _split_of(name))
-        for text in texts:
-            if owners.setdefault(text, media) != media:
-                raise ValueError(f"{text} matches 2 files: {owners[text]}, {media}. Rename or remove one.")
-            content = read_text(text, options.encoding).strip()
-            lines = [content] if options.text_files == "whole" else content.split("\n")
-            own_marks = marks.get(text, [])
-            if options.text_files is None and len(lines) > 1 and not _is_by_model(content, own_marks):
-                if _reads_as_one_description(lines):
-                    raise ValueError(f"{text} may be one description, and not a caption on each line. {_REMEDY}")
-                spaced += [text] if not all(map(str.strip, lines)) else []
-            try:
-                captions = [checked_caption(line.strip()) for line in lines if line.strip()]
-            except ValueError as error:
-                raise ValueError(f"{text}: {error}.") from None
-            by_model = [caption for caption in captions if _is_by_model(caption, own_marks)]
-            item.captions += [caption for caption in captions if caption not in by_model]
-            item.model_captions = [*item.model_captions, *by_model]
-        items.append(item)
+    if any(media.texts for media in found):
+        return _read_text_sidecars(folder, found, options)
+    if any(media.has_json for media in found):
+        return _read_json_sidecars(folder, found, options)
+    return read_photo_metadata(folder, _bare(found), options)
+
+
+def _read_text_sidecars(folder: Path, found: list[_Media], options: ReadOptions) -> Annotations:
+    items = _bare(found)
+    owners: dict[Path, Item] = {}
+    for media, item in zip(found, items, strict=True):
+        text = _only_text(media.texts, options.encoding)
+        if text and owners.setdefault(text, item) is not item:
+            raise ValueError(f"{text} matches 2 files: {owners[text].file}, {item.file}. Rename or remove one.")
+    marks = marks_of({text: Path(item.file) for text, item in owners.items()})
+    spaced = []
+    for text, item in owners.items():
+        is_by_model = partial(_is_by_model, marks=marks.get(text, []))
+        content = read_text(text, options.encoding).strip()
+        lines = [content] if options.text_files == "whole" else content.split("\n")
+        if options.text_files is None and len(lines) > 1 and not is_by_model(content):
+            if _reads_as_one_description(lines):
+                raise ValueError(f"{text} may be one description, and not a caption on each line. {_REMEDY}")
+            if not all(map(str.strip, lines)):
+                spaced.append(str(text))
+        with errors_at(text):
+            item.captions = [checked_caption(line.strip()) for line in lines if line.strip()]
+        item.set_apart(is_by_model)
     report_marked(folder, sum(len(item.model_captions) for item in items))
     if spaced:
-        logger.warning(
-            "Each paragraph of %s is read as a caption of its own. %s", some(list(map(str, spaced)), 2), _REMEDY
-        )
-    return Part(str(folder), SIDECARS, folder, items)
+        logger.warning("Each paragraph of %s is read as a caption of its own. %s", some(spaced, 2), _REMEDY)
+    return Annotations(str(folder), SIDECARS, folder, items)
+
+
+def _only_text(texts: list[Path], encoding: str | None) -> Path | None:
+    """Tags in `a.txt` and a sentence in `a.caption` are no two references."""
+    if len(texts) > 1:
+        by_content = {read_text(text, encoding).strip(): text for text in texts}
+        texts = [text for content, text in by_content.items() if content]
+    if len(texts) > 1:
+        choices = " or ".join(text.suffix for text in texts)
+        raise ValueError(f"{texts[0]} and {texts[1].name} caption one picture. Give --caption-extension {choices}.")
+    return next(iter(texts), None)
 
 
 def pictures_in(folder: Path) -> list[Item]:
@@ -91,7 +100,7 @@ def pictures_in(folder: Path) -> list[Item]:
 
 
 def _bare(found: list[_Media]) -> list[Item]:
-    return [Item(readable_name(media.name), media.path, [], _split_of(media.name)) for media in found]
+    return [Item(readable_name(media.name), media.path, [], split_among(media.name.split("/")[:-1])) for media in found]
 
 
 def _media_in(folder: Path, extension: str | None = None, tells: bool = False) -> list[_Media]:
@@ -100,17 +109,6 @@ def _media_in(folder: Path, extension: str | None = None, tells: bool = False) -
     meant = {media.name for media in found if any(text.stem.lower().endswith(".mov") for text in media.texts)}
     passed_over = by_products(folder, [media.name for media in found if media.name not in meant], tells)
     return [media for media in found if media.name not in passed_over]
-
-
-def _of_one_kind(texts: list[Path], encoding: str | None) -> list[Path]:
-    """Tags in `a.txt` and a sentence in `a.caption` are no two references."""
-    if len(texts) < 2:
-        return texts
-    filled = list({content: text for text in texts if (content := read_text(text, encoding).strip())}.values())
-    if len(filled) > 1:
-        choices = " or ".join(text.suffix for text in filled)
-        raise ValueError(f"{filled[0]} and {filled[1].name} caption one picture. Give --caption-extension {choices}.")
-    return filled
 
 
 def _is_by_model(text: str, marks: list[Mark]) -> bool:
@@ -128,13 +126,7 @@ def _reads_as_one_description(lines: list[str]) -> bool:
     return bool(has_heading or is_wrapped or (has_sentences and "\n\n" in text))
 
 
-def _split_of(name: str) -> str | None:
-    return next(filter(None, map(split_named, name.split("/")[:-1])), None)
-
-
-def _read_json_sidecars(folder: Path, found: list[_Media], options: ReadOptions) -> Part | None:
-    if not any(media.has_json for media in found):
-        return None
+def _read_json_sidecars(folder: Path, found: list[_Media], options: ReadOptions) -> Annotations:
     samples = []
     for media in found:
         sample: dict[str, Any] = {"media": StoredMedia(readable_name(media.name), media.path)}
@@ -143,7 +135,7 @@ def _read_json_sidecars(folder: Path, found: list[_Media], options: ReadOptions)
         samples.append(sample)
     part = read_samples(samples, str(folder), "JSON file beside each media file", options, folder)
     for item in part.items:
-        item.split = item.split or _split_of(item.id)
+        item.split = item.split or split_among(item.id.split("/")[:-1])
     return part
 
 

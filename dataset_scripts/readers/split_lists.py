@@ -1,27 +1,18 @@
 """Text files that list the members of a split, one to a line, beside the annotations or in `splits/`."""
 
 import logging
-import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from dataset_scripts.readers.items import Part
-from dataset_scripts.tables.names import (
-    FILE_COLUMN,
-    ID_COLUMN,
-    base_name,
-    plain,
-    some,
-    split_within,
-    without_media_suffix,
-)
+from dataset_scripts.readers.items import Annotations
+from dataset_scripts.tables.names import base_name, is_input_column, some, split_within, stem_of, without_media_suffix
 from dataset_scripts.tables.text_files import read_start, read_text
 
 logger = logging.getLogger(__name__)
 
 
-def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -> None:
+def apply_split_lists(part: Annotations, annotation_file: Path, encoding: str | None) -> None:
     """Items in no list are left out; but where no list is for training, they are the training set."""
     exact = {_key(item.id) for item in part.items}
     by_base = defaultdict(list)
@@ -43,15 +34,15 @@ def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -
             for key in keys:
                 splits_of[key][split] = None
         if unknown := [name for name, keys in zip(names, matches, strict=True) if not keys]:
-            logger.info("%s: %s of its %s names are not in %s.", path, *_counts(unknown, names), annotation_file.name)
+            logger.info(f"{path}: {len(unknown):,} of its {len(names):,} names are not in {annotation_file.name}.")
     if not splits_of:
         return
     rest = [] if any("train" in splits for splits in splits_of.values()) else ["train"]
     if unlisted := [item.id for item in part.items if _key(item.id) not in splits_of]:
         if rest:
-            logger.info("%s: no list is for training, so the %s unlisted items train.", part.source, *_counts(unlisted))
+            logger.info(f"{part.source}: no list is for training, so the {len(unlisted):,} unlisted items train.")
         else:
-            logger.info("%s: left out %s in no split list: %s.", part.source, *_counts(unlisted), some(unlisted, 3))
+            logger.info(f"{part.source}: left out {len(unlisted):,} in no split list: {some(unlisted, 3)}.")
     part.items = [
         replace(item, split=split, captions=list(item.captions))
         for item in part.items
@@ -61,12 +52,8 @@ def apply_split_lists(part: Part, annotation_file: Path, encoding: str | None) -
 
 def _names(text: str) -> list[str]:
     names = [_key(name) for line in text.split("\n") if (name := line.strip().strip('"'))]
-    has_header = names and (FILE_COLUMN.fullmatch(plain(names[0])) or ID_COLUMN.fullmatch(plain(names[0])))
+    has_header = names and is_input_column(names[0])
     return names[1:] if has_header else names
-
-
-def _counts(*groups: list[str]) -> list[str]:
-    return [f"{len(group):,}" for group in groups]
 
 
 def _by_base_name(name: str, by_base: dict[str, list[str]]) -> list[str]:
@@ -76,7 +63,7 @@ def _by_base_name(name: str, by_base: dict[str, list[str]]) -> list[str]:
 
 
 def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", without_media_suffix(name.replace("\\", "/").removeprefix("./")))
+    return stem_of(name).removeprefix("./")
 
 
 def _lists(annotation_file: Path) -> list[tuple[Path, str]]:

@@ -1,24 +1,35 @@
-"""Gives captions their tags, and counts what was left masked."""
+"""Gives captions their tags, from a parser's output or the bundled tagger, and writes them to a tag file."""
 
+import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from dataset_scripts.supertags.alignment import ParseIndex
-from dataset_scripts.supertags.bundled_tagger import Words, tag_with_cache, weights_fingerprint
-from dataset_scripts.supertags.parses import read_parses
+from caption_common.progress import progress_bar
+from dataset_scripts.cache import Memory
+from dataset_scripts.schema import with_column
+from dataset_scripts.supertags.parses import TAG_FILE_FORMAT, TAG_FILE_VERSION, ParseIndex, read_parses
 from modeling_captioning.words import split_words
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from dataset_scripts.supertags.tagger import Supertagger
+
 logger = logging.getLogger(__name__)
 
 _LEAST_MATCHED_SHARE = 0.5
+
+WEIGHTS = Path(__file__).parent / "bundled" / "tagger.safetensors"
+_CACHE_VERSION = 1  # Raise it when the same weights would give other tags.
+_CHUNK = 8192
+
+Words = tuple[str, ...]
 
 
 def add_supertags(dataset: "Dataset", tag_file: str | Path | None = None) -> tuple["Dataset", dict[str, Any]]:
@@ -26,10 +37,11 @@ def add_supertags(dataset: "Dataset", tag_file: str | Path | None = None) -> tup
 
     The tags come from `tag_file`, which may cover more captions in any order, or else from the bundled tagger.
     Also returns their source and the counts of tagged and masked captions and words, for a run's record.
+
+    Example:
+        >>> rows, record = add_supertags(load_captions("flickr8k", split="train"))
     """
     from datasets import List, Value
-
-    from dataset_scripts.selection import with_column
 
     rows = dataset.with_format(None).select_columns("captions")[:]["captions"]
     tags, record = tag_captions([caption for row in rows for caption in row or []], tag_file)
@@ -89,3 +101,46 @@ def _refuse_mismatch(path: Path, sentences: Sequence[Words], tagged: dict[Words,
 
 def _quoted(words: Words) -> str:
     return repr(" ".join(words[:20])[:200])
+
+
+@cache
+def load_tagger() -> "Supertagger":
+    from dataset_scripts.supertags.tagger import Supertagger  # Cached tags need no model.
+
+    return Supertagger.load(WEIGHTS)
+
+
+def weights_fingerprint() -> str:
+    return xxhash.xxh3_64_hexdigest(WEIGHTS.read_bytes())
+
+
+def tag_with_cache(sentences: Sequence[Words]) -> dict[Words, list[str]]:
+    """The bundled tagger's tags, which are remembered on disk for each caption."""
+    with Memory(f"supertags-{_CACHE_VERSION}-{weights_fingerprint()}") as memory:
+        known = {words: memory.recall(" ".join(words), "") for words in sentences}
+        tagged = {words: tags.split(" ") for words, tags in known.items() if tags is not None}
+        missing = sorted((words for words in sentences if words not in tagged), key=len)  # Like lengths fill a batch.
+        with progress_bar(total=len(missing), desc="Supertagging", unit="caption", delay=2, disable=None) as progress:
+            for start in range(0, len(missing), _CHUNK):
+                tagger, chunk = load_tagger(), missing[start : start + _CHUNK]
+                readable = list(filter(tagger.can_read, chunk))
+                tagged.update(zip(readable, tagger.tag(readable), strict=True))
+                for words in chunk:
+                    tags = tagged.setdefault(words, [""] * len(words))
+                    memory.remember(" ".join(words), "", " ".join(tags))
+                progress.update(len(chunk))
+    return tagged
+
+
+def sentence_lines(captions: Iterable[str]) -> list[str]:
+    """Each distinct caption once, as our words. None is empty or starts with `#`, which parsers would skip."""
+    return list(filter(None, dict.fromkeys(" ".join(split_words(caption)) for caption in captions)))
+
+
+def tag_file_lines(
+    captions: Sequence[Mapping[str, str]], tags: Sequence[list[str]], record: Mapping[str, Any]
+) -> Iterator[str]:
+    """JSON Lines: a header with the record, then each caption's fields, words and tags."""
+    yield json.dumps({"format": TAG_FILE_FORMAT, "version": TAG_FILE_VERSION, **record})
+    for fields, own in zip(captions, tags, strict=True):
+        yield json.dumps({**fields, "words": split_words(fields["caption"]), "tags": own})

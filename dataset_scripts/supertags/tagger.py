@@ -1,20 +1,28 @@
-"""The supertagger: a few pretrained transformer layers and a bidirectional LSTM over word pieces."""
+"""The supertagger, which is a few pretrained transformer layers and an LSTM; its file; and its accuracy."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from tokenizers import models, normalizers, pre_tokenizers
 from torch import nn
 from transformers import BertConfig, BertModel
 
-from dataset_scripts.supertags.weights import read_weights
+from dataset_scripts.supertags.parses import Parse
+from modeling_captioning.words import split_words
 
 _UNKNOWN, _START, _END = 1, 2, 3  # [UNK], [CLS] and [SEP]
 WINDOW_WORDS, PIECES_PER_WORD = 48, 4
 _BATCH_PIECES = 256
+
+FORMAT, VERSION = "captioner-supertagger", 1
+
+_FUNCTION_WORDS = {"of", "the", "and", "a", "in", "on", "for", "to", "'s"}
 
 
 class Supertagger(nn.Module):
@@ -97,3 +105,62 @@ def _windows(words: Sequence[str]) -> Iterator[Sequence[str]]:
     count = -(-len(words) // WINDOW_WORDS)
     for index in range(count):
         yield words[index * len(words) // count : (index + 1) * len(words) // count]
+
+
+def dequantize(codes: torch.Tensor, step: torch.Tensor, bits: int) -> torch.Tensor:
+    return (codes.float() - (2**bits - 1) / 2) * step.float()
+
+
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """From a safetensors file whose matrices are stored in a few bits a weight."""
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})[FORMAT])
+            stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged or is not a supertagger. Reinstall captioner, or rebuild it.") from error
+    if about.get("version") != VERSION:
+        raise ValueError(
+            f"{path} is a supertagger of format version {about.get('version')}, and this release reads "
+            f"version {VERSION}. Upgrade captioner, or rebuild the tagger."
+        )
+    weights = {}
+    for key, tensor in stored.items():
+        name, _, part = key.partition(":")
+        if part == "planes":
+            step = stored[f"{name}:step"]
+            planes = np.unpackbits(tensor.numpy(), axis=1, count=len(step))
+            codes = sum(plane << place for place, plane in enumerate(planes))
+            weights[name] = dequantize(torch.as_tensor(codes), step, len(planes))
+        elif not part:
+            weights[name] = tensor.float()
+    return weights, about
+
+
+def as_caption(sentence: Parse) -> Parse:
+    """Drops punctuation, and gives the tag of a token of several words to the last of them.
+
+    The words before it modify it (`bus~stop||N` gives N/N, N), or are masked where that is not certain.
+    """
+    caption = []
+    for token, tag in sentence:
+        if words := split_words(token):
+            is_compound = tag in ("N", "N/PP", "N/N") and _FUNCTION_WORDS.isdisjoint(words)
+            modifier = "N/N" if is_compound else "PP/PP" if tag == "PP/NP" else ""
+            caption += [(word, modifier) for word in words[:-1]] + [(words[-1], tag)]
+    return caption
+
+
+def score_tagger(tag: Callable[[list[list[str]]], list[list[str]]], gold: Sequence[Parse]) -> dict[str, float]:
+    """Accuracy in percent over the gold tokens that hold a letter or a digit, each judged at its last word."""
+    predictions = tag([[word for word, _ in as_caption(sentence)] for sentence in gold])
+    correct = tokens = 0
+    for sentence, predicted in zip(gold, predictions, strict=True):
+        position = 0
+        for token, expected in sentence:
+            width = len(split_words(token))
+            position += width
+            if width and expected:
+                tokens += 1
+                correct += predicted[position - 1] == expected
+    return {"accuracy": 100 * correct / max(tokens, 1), "tokens": tokens}

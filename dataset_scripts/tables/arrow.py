@@ -1,5 +1,6 @@
-"""Parquet files and `datasets` objects as tables. Embedded media goes to the cache, a batch at a time."""
+"""Parquet files and `datasets` objects as tables. Embedded media and features go to the cache, a batch at a time."""
 
+import io
 import json
 import os
 import re
@@ -7,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dataset_scripts.cache.embedded import embedded_file
-from dataset_scripts.tables.arrays import arrays_in, holds_numbers
+import numpy as np
+
+from dataset_scripts.cache import embedded_file
 from dataset_scripts.tables.names import base_name, has_media_suffix, plain
-from dataset_scripts.tables.table import StoredMedia, Table, from_records
+from dataset_scripts.tables.table import StoredArray, StoredMedia, Table, from_records
 
 _BATCH_ROWS = 64
 _SIGNATURES = {
@@ -139,3 +141,51 @@ def refuse_transform(dataset: Any) -> None:
             "The data set has a transform from with_transform or set_transform, which would not run at each step: "
             "captions are read once, and features are cached. Apply it with map, or drop it with with_format(None)."
         )
+
+
+def stored_array(cell: Any) -> StoredArray:
+    """An input's features go to the cache, so that a table of them need not fit in memory."""
+    try:
+        array = np.asarray(cell, dtype=None if isinstance(cell, np.ndarray) else np.float32)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "its features are not numbers in rows of one width; give a vector, or a list of them"
+        ) from None
+    np.save(content := io.BytesIO(), array, allow_pickle=False)
+    path = embedded_file(content.getvalue(), ".npy")
+    return StoredArray(path.stem, str(path))
+
+
+def holds_numbers(arrow_type: Any) -> bool:
+    """Whether an Arrow column holds lists of numbers, at any depth."""
+    from pyarrow import types
+
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    if not types.is_nested(arrow_type) or not hasattr(arrow_type, "value_type"):
+        return False
+    inner = arrow_type.value_type
+    return types.is_floating(inner) or types.is_integer(inner) or holds_numbers(inner)
+
+
+def arrays_in(column: Any) -> list[Any]:
+    """The cells of an Arrow column of numbers, stored without making a Python object of each number."""
+    import pyarrow
+
+    column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
+    # A tensor column keeps its cells flat, and their shape in its type.
+    shape = column.type.shape if isinstance(column.type, pyarrow.FixedShapeTensorType) else None
+    return [_stored_cell(cell, shape) for cell in getattr(column, "storage", column)]
+
+
+def _stored_cell(cell: Any, shape: list[int] | None) -> Any:
+    """A cell that is empty or ragged stays a list, for the row's reader to report."""
+    values, sizes = cell.values, []
+    if values is None:
+        return None
+    while hasattr(values.type, "value_type"):
+        widths = {-1 if row.values is None else len(row) for row in values}
+        if len(widths) != 1 or min(widths) < 1:
+            return cell.as_py()
+        values = values.flatten()
+        sizes.append(widths.pop())
+    return stored_array(values.to_numpy(zero_copy_only=False).reshape(shape or (len(cell), *sizes)))

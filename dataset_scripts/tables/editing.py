@@ -13,10 +13,9 @@ from typing import Any
 
 from defusedxml import minidom
 
-from dataset_scripts.tables.delimited import separator_of
+from dataset_scripts.tables.grids import column_number, separator_of
 from dataset_scripts.tables.table import Table
 from dataset_scripts.tables.text_files import encoding_of
-from dataset_scripts.tables.workbooks import column_number
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\r\n|\r\n|\r|\n|\Z)")
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -142,10 +141,9 @@ class WorkbookEditor(Editor):
     def _merged_places(self) -> Iterator[int]:
         """The rows whose cell is hidden by another, or shared with another row."""
         for merge in _elements("mergeCell", self._sheet):
-            corners = re.findall(r"([A-Z]+)(\d+)", _attribute(merge, "ref"))
-            (left, top), (right, bottom) = (
-                (column_number(corners[i][0].encode()), int(corners[i][1])) for i in (0, -1)
-            )
+            cells = re.findall(r"([A-Z]+)(\d+)", _attribute(merge, "ref"))
+            corners = [(column_number(letters.encode()), int(row)) for letters, row in cells]
+            (left, top), (right, bottom) = corners[0], corners[-1]
             if left <= self._position + 1 <= right and (left <= self._position or top < bottom):
                 yield from range(top, min(bottom, self._table.places[-1]) + 1)
 
@@ -205,15 +203,14 @@ def _text_element(text: str, reference: str, prefix: str, style: str) -> bytes:
 
 def _recalculating(book: bytes) -> bytes:
     """The stored values of formulas may rest on the empty cells, so the workbook asks to be calculated on opening."""
-    if not (settings := next(_elements("calcPr", book), None)):
+    settings = next(_elements("calcPr", book), None)
+    if settings is None:
         return re.sub(_BEFORE_CALCULATION, rb'\g<0><\1calcPr fullCalcOnLoad="1"/>', book, count=1)
+    if _attribute(settings, "fullCalcOnLoad") == "1":
+        return book
     others = re.sub(rb"\sfullCalcOnLoad=\S+", b"", settings["attributes"]).rstrip()
     start, end = settings.span("attributes")
-    return (
-        book
-        if _attribute(settings, "fullCalcOnLoad") == "1"
-        else book[:start] + others + b' fullCalcOnLoad="1"' + book[end:]
-    )
+    return book[:start] + others + b' fullCalcOnLoad="1"' + book[end:]
 
 
 def _column_letters(number: int) -> str:

@@ -1,8 +1,11 @@
 """What people call their columns, splits and media files."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
+from pathlib import Path
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_SPELLINGS = {
@@ -27,9 +30,6 @@ ID_COLUMN = re.compile(rf"({_MEDIA_WORDS}|file)?(id|url)|name|key")
 CAPTION_COLUMN = re.compile(
     rf"({_MEDIA_WORDS})?(caption|text|txt|comment|description|sentence|reference|alt|alttext|prompt|raw)s?(\d*)"
 )
-# What a model said, and what it was asked. `comment` may be a caption, as in Flickr30k, or a remark.
-ANSWER_COLUMN = re.compile(r"(model|assistant|gpt)?(response|answer|output|completion)s?")
-ASIDE_COLUMN = re.compile(r"(user|system)?(prompt|question|instruction|query|comment|note|remark)s?\d*")
 _BY_PRODUCT = re.compile(
     r"(^|[/\\])(@eaDir|@__thumb|@Recycle|@Recently-Snapshot|#recycle|#snapshot|\$RECYCLE\.BIN)[/\\]"
     r"|-(mask|cond)label\.png$"
@@ -39,6 +39,15 @@ _BY_PRODUCT = re.compile(
 def plain(name: str) -> str:
     """`Image Name`, `image_name` and `imageName` are one name."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_input_column(name: str) -> bool:
+    """Whether it is a name for a column of files or of ids."""
+    return bool(FILE_COLUMN.fullmatch(plain(name)) or ID_COLUMN.fullmatch(plain(name)))
+
+
+def is_caption_column(name: str) -> bool:
+    return bool(CAPTION_COLUMN.fullmatch(plain(name)))
 
 
 @lru_cache(maxsize=256)
@@ -51,6 +60,11 @@ def split_within(name: str) -> str | None:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     splits = {split for word in words if (split := split_named(word))}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_among(folders: Iterable[str]) -> str | None:
+    """That of the first folder which is named for a split."""
+    return next(filter(None, map(split_named, folders)), None)
 
 
 def without_media_suffix(name: str) -> str:
@@ -86,6 +100,20 @@ def is_link(name: str) -> bool:
 
 def base_name(name: str) -> str:
     return name.replace("\\", "/").rstrip("/").rpartition("/")[2]
+
+
+def stem_of(name: str) -> str:
+    """A file's path as any system would spell it, without its suffix."""
+    return unicodedata.normalize("NFC", without_media_suffix(name.replace("\\", "/")))
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    # Links are not resolved: media lies beside a link to the annotations, as in the Hub's cache.
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
 
 
 def some(names: list[str], limit: int = 5) -> str:

@@ -8,13 +8,76 @@ import random
 import re
 from collections.abc import Sequence
 
-from dataset_scripts.supertags.gold import as_caption
 from dataset_scripts.supertags.parses import Parse
-from scripts.supertagger import caption_words as words
+from dataset_scripts.supertags.tagger import as_caption
 
 NOUN_MODIFIER, VERB_MODIFIER = r"(N\N)", r"((S\NP)\(S\NP))"
 _AUXILIARY = re.compile(r"\(S\[dcl\]\\NP\)/\(S\[(ng|pss)\]\\NP\)")
 _FINITE = re.compile(r"\(*S\[dcl\]\\NP(?!\[)")
+
+
+def _entries(text: str) -> list[str]:
+    """A `~` joins the words of one entry. Verbs are written plain, third person, participle."""
+    return [entry.replace("~", " ") for entry in text.split()]
+
+
+# Everyday words of captions that the corpus lacks or rarely has, in model-labelled classes.
+SINGULAR_NOUNS = _entries("""
+    man woman person boy girl child baby player dog cat bird horse cow bear zebra elephant skier surfer skateboarder
+    snowboarder biker rider worker couple crowd building ceiling painting clothing living~room dining~table parking~lot
+    parking~meter swimming~pool cutting~board fire~hydrant stop~sign street~sign traffic~light teddy~bear cell~phone
+    tennis~court tennis~racket baseball~bat hot~dog remote~control sink stove counter toilet shower bathroom kitchen
+    field beach wave slope ramp trick frisbee kite surfboard skateboard laptop bench train bus plane boat truck bike
+    motorcycle street sidewalk road track park plate bowl pizza sandwich cake vase couch desk shirt jacket hat tie
+    dress stick ball rock swing slide stand sign light top camera background distance air orange close-up t-shirt
+""")
+PLURAL_NOUNS = _entries("""
+    people men women children kids boys girls players dogs cows sheep zebras birds skiers skis waves tracks signs
+    lights buildings trees leaves rocks plants flowers vegetables oranges bananas drinks fries toppings cabinets
+    windows chairs benches steps stairs shorts pants jeans sunglasses glasses kites boats cars buses bears woods
+""")
+MASS_NOUNS = _entries("water snow grass sand food fruit cheese broccoli luggage traffic tennis baseball soccer hair")
+ADJECTIVES = _entries("""
+    black white red blue green yellow brown orange pink purple grey gray tan silver large small big little young old
+    tall long wooden grassy snowy sandy rocky busy empty open dark colorful asian blond striped stuffed crowded parked
+    sliced colored smiling
+""")
+COLOURS = ADJECTIVES[:14]
+SINGULAR_RELATIONS = _entries("""
+    group bunch couple pair herd flock crowd pile row plate bowl piece slice cup glass box body picture photo view
+    close~up side edge top middle back variety number set
+""")
+PLURAL_RELATIONS = _entries("lots pieces slices groups rows piles bunches types")
+PREPOSITIONS = _entries("""
+    in in in in in on on on on on with with with at at near by under behind beside over through across along down up
+    into around against inside outside above off from to for onto towards past between next~to next~to out~of close~to
+""")
+POSITIONS = _entries("in~front on~top")
+PARTICLES = _entries("up down out around off")
+ADVERBS = _entries("together outside outdoors alone nearby")
+# A prepositional phrase after one of these is its argument, as after "sitting" in most of the corpus.
+PLACE_VERBS = _entries("""
+    sit,sits,sitting sit,sits,sitting stand,stands,standing stand,stands,standing lie,lies,lying lay,lays,laying
+    look,looks,looking lean,leans,leaning hang,hangs,hanging rest,rests,resting wait,waits,waiting talk,talks,talking
+    stare,stares,staring go,goes,going pose,poses,posing
+""")
+INTRANSITIVE_VERBS = _entries("""
+    walk,walks,walking run,runs,running jump,jumps,jumping play,plays,playing fly,flies,flying ride,rides,riding
+    swim,swims,swimming graze,grazes,grazing ski,skis,skiing surf,surfs,surfing sleep,sleeps,sleeping
+    smile,smiles,smiling drive,drives,driving travel,travels,traveling float,floats,floating dance,dances,dancing
+    slide,slides,sliding leap,leaps,leaping splash,splashes,splashing race,races,racing skate,skates,skating
+""")
+TRANSITIVE_VERBS = _entries("""
+    hold,holds,holding hold,holds,holding wear,wears,wearing ride,rides,riding play,plays,playing eat,eats,eating
+    carry,carries,carrying catch,catches,catching throw,throws,throwing hit,hits,hitting swing,swings,swinging
+    fly,flies,flying watch,watches,watching cut,cuts,cutting pull,pulls,pulling push,pushes,pushing take,takes,taking
+    do,does,doing use,uses,using climb,climbs,climbing chase,chases,chasing cross,crosses,crossing kick,kicks,kicking
+    show,shows,showing have,has,having perform,performs,performing
+""")
+PASSIVES = _entries("""
+    filled~with covered~in covered~with topped~with dressed~in surrounded~by attached~to parked~on parked~in parked~at
+    perched~on mounted~on decorated~with loaded~with made~of seated~at displayed~on stacked~on gathered~around
+""")
 
 
 class CaptionMaker:
@@ -44,7 +107,7 @@ class CaptionMaker:
             subject, plural = [*subject, ("and", "conj"), *self._noun_phrase(False)], True
         subject += self._modifiers(NOUN_MODIFIER, [14, 5, 1])
         if self._chance(0.015):
-            subject.append((self.rng.choice(words.ADVERBS), NOUN_MODIFIER[1:-1]))
+            subject.append((self.rng.choice(ADVERBS), NOUN_MODIFIER[1:-1]))
         be = "are" if plural else "is"
         if shape == "gold participle" and self.participles:
             return subject + self.rng.choice(self.participles) + self._modifiers(VERB_MODIFIER, [1, 1])
@@ -80,25 +143,25 @@ class CaptionMaker:
 
         frame = self.rng.random()
         if form == "pss":
-            participle, preposition = self.rng.choice(words.PASSIVES).split()
+            participle, preposition = self.rng.choice(PASSIVES).split()
             phrase = [(participle, f"({result})/PP"), (preposition, "PP/NP"), *self._object()]
             if self.passives and self._chance(0.25):
                 phrase = [(self.rng.choice(self.passives), result), *self._prepositional(VERB_MODIFIER)]
         elif frame < 0.3:
-            phrase = [verb(words.PLACE_VERBS, "/PP"), *self._prepositional("PP")]
+            phrase = [verb(PLACE_VERBS, "/PP"), *self._prepositional("PP")]
         elif frame < 0.36:
-            verbs = self.rng.choice([words.PLACE_VERBS, words.INTRANSITIVE_VERBS])
+            verbs = self.rng.choice([PLACE_VERBS, INTRANSITIVE_VERBS])
             phrase = [
                 verb(verbs, "/PR"),
-                (self.rng.choice(words.PARTICLES), "PR"),
+                (self.rng.choice(PARTICLES), "PR"),
                 *self._modifiers(VERB_MODIFIER, [1, 3]),
             ]
         elif frame < 0.58:
-            phrase = [verb(words.INTRANSITIVE_VERBS, ""), *self._modifiers(VERB_MODIFIER, [1, 6])]
+            phrase = [verb(INTRANSITIVE_VERBS, ""), *self._modifiers(VERB_MODIFIER, [1, 6])]
         else:
-            phrase = [verb(words.TRANSITIVE_VERBS, "/NP"), *self._object()]
+            phrase = [verb(TRANSITIVE_VERBS, "/NP"), *self._object()]
         if self._chance(0.04):
-            phrase.append((self.rng.choice(words.ADVERBS), VERB_MODIFIER[1:-1]))
+            phrase.append((self.rng.choice(ADVERBS), VERB_MODIFIER[1:-1]))
         phrase += self._modifiers(VERB_MODIFIER, [10, 8, 1] if extend else [3, 1])
         return phrase + self._continuation(form, plural) if extend and self._chance(0.22) else phrase
 
@@ -121,14 +184,14 @@ class CaptionMaker:
 
     def _prepositional(self, result: str) -> Parse:
         if self._chance(0.08):
-            preposition, position = self.rng.choice(words.POSITIONS).split()
+            preposition, position = self.rng.choice(POSITIONS).split()
             return [(preposition, f"{result}/NP"), (position, "N/PP"), ("of", "PP/NP"), *self._object()]
         if result == NOUN_MODIFIER and self._chance(0.06):
             if self._chance(0.5):
-                return [("in", f"{result}/NP"), (self.rng.choice(words.COLOURS), "N")]
+                return [("in", f"{result}/NP"), (self.rng.choice(COLOURS), "N")]
             return [("full", r"(S[adj]\NP)/PP"), ("of", "PP/NP"), *self._noun_phrase(True)]
         is_attribute = result == NOUN_MODIFIER and self._chance(0.35)
-        first, *second = ["with"] if is_attribute else self.rng.choice(words.PREPOSITIONS).split()
+        first, *second = ["with"] if is_attribute else self.rng.choice(PREPOSITIONS).split()
         start = [(first, f"{result}/PP"), (second[0], "PP/NP")] if second else [(first, f"{result}/NP")]
         return start + self._object()
 
@@ -142,7 +205,7 @@ class CaptionMaker:
                 owner = [*self._noun_phrase(False), ("'s", r"(NP/(N/PP))\NP")]
             return owner + self._adjectives() + self._noun(self._chance(0.3), "N/PP")
         if kind < 0.18:
-            phrase = [(self.rng.choice(words.MASS_NOUNS), "N")]
+            phrase = [(self.rng.choice(MASS_NOUNS), "N")]
             phrase = [("the", "NP/N"), *phrase] if self._chance(0.5) else phrase
         else:
             phrase = self._noun_phrase(self._chance(0.25))
@@ -154,7 +217,7 @@ class CaptionMaker:
 
     def _noun_phrase(self, plural: bool) -> Parse:
         if self._chance(0.12):
-            relation = self.rng.choice(words.PLURAL_RELATIONS if plural else words.SINGULAR_RELATIONS)
+            relation = self.rng.choice(PLURAL_RELATIONS if plural else SINGULAR_RELATIONS)
             noun = self._adjectives()[:1] + as_caption([(relation, "N/PP")])
             noun += [("of", "PP/NP"), *self._noun_phrase(self._chance(0.6))]
         else:
@@ -169,14 +232,14 @@ class CaptionMaker:
 
     def _adjectives(self) -> Parse:
         if self._chance(0.04):
-            first, second = self.rng.sample(words.COLOURS, 2)
+            first, second = self.rng.sample(COLOURS, 2)
             return [(first, "N/N"), ("and", "conj"), (second, "N/N")]
         count = self.rng.choices([0, 1, 2], [13, 6, 1])[0]
-        return [(self._pick(words.ADJECTIVES, self.adjectives), "N/N") for _ in range(count)]
+        return [(self._pick(ADJECTIVES, self.adjectives), "N/N") for _ in range(count)]
 
     def _noun(self, plural: bool, tag: str) -> Parse:
-        singulars = (words.SINGULAR_NOUNS, self.singulars)
-        noun = self._pick(words.PLURAL_NOUNS, self.plurals) if plural else self._pick(*singulars)
+        singulars = (SINGULAR_NOUNS, self.singulars)
+        noun = self._pick(PLURAL_NOUNS, self.plurals) if plural else self._pick(*singulars)
         if self._chance(0.12):
             noun = f"{self._pick(*singulars)} {noun}"
         return as_caption([(noun, tag)])

@@ -1,11 +1,11 @@
 import re
 
-from caption_cli import demo, demo_offline
+from caption_cli import demo
 
 
 def test_offline_it_runs_both_papers_models(captioner, private_things_in, tmp_path, monkeypatch):
     """`.ci/run` checks that they learn, at full size."""
-    monkeypatch.setattr(demo_offline, "_SPLITS", {"train": 32, "validation": 4, "test": 4})
+    monkeypatch.setattr(demo, "_SHAPE_SPLITS", {"train": 32, "validation": 4, "test": 4})
     result = captioner("demo", "--offline", "--output-dir", tmp_path / "demo")
     assert result.status == 0, result.err
     scores = [float(score) for score in re.findall(r"scores CIDEr-D ([\d.]+)", result.out)]
@@ -19,7 +19,7 @@ def test_offline_it_runs_both_papers_models(captioner, private_things_in, tmp_pa
 def test_it_runs_the_bare_command_and_ends_with_before_after_and_a_page(
     captioner, smolvlm, private_things_in, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(demo, "_SPLITS", {"train": 2, "validation": 3})
+    monkeypatch.setattr(demo, "_PRODUCT_SPLITS", {"train": 2, "validation": 3})
     result = captioner("demo", "--output-dir", tmp_path / "demo")
     assert result.status == 0 and "Starting from SmolVLM" in result.err, result.err
     assert result.err.count("before: ") == result.err.count("after:  ") == 3

@@ -38,7 +38,7 @@ def trained(zoo, tmp_path_factory):
 @pytest.mark.parametrize("model", ["lstm", "mlaic", "transformer"])
 def test_each_architecture_learns_from_features(zoo, tmp_path, model):
     train(zoo, tmp_path, model, dataloader_num_workers=2 if model == "lstm" else 0)
-    assert package.evaluate(**zoo, model=tmp_path)["bleu_4"] == pytest.approx(100)
+    assert package.evaluate(**zoo, model=tmp_path, metrics="bleu")["bleu_4"] == pytest.approx(100)
     card = (tmp_path / "README.md").read_text()
     assert "no backbone" in card and "resnet" not in card
 
@@ -111,7 +111,7 @@ def test_a_recipes_settings_for_pixels_are_left_out(zoo, tmp_path, recipe):
     assert json.loads((tmp_path / "config.json").read_text())["stored_features"]
 
 
-def test_a_study_and_its_report_need_no_pictures(zoo, tmp_path):
+def test_a_study_and_its_report_need_no_pictures(zoo, short_timing, tmp_path):
     grid = {"captions": ["all"], "objectives": ["xe", "gpc"], "seeds": [1], "trials": 1, "noise_batches": 1}
     result = package.study(**zoo, output_dir=tmp_path, architecture=SMALL, **grid, **QUICK)
     assert len(result["table"]) == 2

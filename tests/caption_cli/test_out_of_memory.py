@@ -2,7 +2,7 @@
 
 import pytest
 
-from caption_cli import caption
+from caption_cli import commands
 from caption_cli.main import main
 
 
@@ -14,6 +14,6 @@ def allocate_in_torch(_):
 
 @pytest.mark.parametrize("run", [allocate_in_torch, lambda _: bytearray(2**60)], ids=["torch", "python"])
 def test_it_ends_with_a_message(run, monkeypatch, capsys):
-    monkeypatch.setattr(caption, "run", run)
-    assert main(["caption", "photo.jpg"]) == 2
+    monkeypatch.setattr(commands, "caption_command", lambda parser: run)
+    assert main(["caption"]) == 2
     assert "ran out of memory" in (message := capsys.readouterr().err) and "--batch-size" in message

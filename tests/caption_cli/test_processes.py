@@ -71,30 +71,13 @@ def test_the_command_runs_under_accelerate_launch(python, shapes_folder, small, 
     assert [(stage["processes"], stage["settings"]["batch_size"]) for stage in stages] == [(2, 16), (2, 16)]
 
 
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(python, shapes_folder, small, tmp_path):
-    def run(name, *moments):
-        flags = [
-            "--data",
-            shapes_folder,
-            "--output-dir",
-            tmp_path / name,
-            *small(),
-            "--save-steps",
-            2,
-            "--keep-best-model",
-            "false",
-        ]
-        return python(
-            PROGRAMS / "killed.py",
-            json.dumps(moments),
-            "train",
-            *flags,
-            CAPTIONER_CACHE=str(tmp_path / f"{name}-cache"),
-        )
-
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(
+    python, captioner, shapes_folder, small, tmp_path
+):
+    command = ["train", "--data", shapes_folder, *small(), "--save-steps", 2, "--keep-best-model", "false"]
     # Each is a function, and the call of it in that attempt at which the process dies.
     moments = [
-        ("dataset_scripts.cache.feature_store.FeatureStore.append", 2),
+        ("dataset_scripts.feature_cache.FeatureStore.append", 2),
         ("trainers.cross_entropy.CaptionTrainer._batch_loss", 6),
         ("torch.save", 3),  # In the middle of a checkpoint of XE.
         ("shutil.rmtree", 5),  # While an old checkpoint is removed.
@@ -102,9 +85,11 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(python, sh
         ("torch.save", 2),  # In the middle of a checkpoint of GPC.
         ("pathlib.Path.replace", 9),  # While the final files move in.
     ]
-    broken, unbroken = run("broken", *moments), run("unbroken")
+    killed = [PROGRAMS / "killed.py", json.dumps(moments)]
+    broken = python(*killed, *command, "--output-dir", tmp_path / "broken", CAPTIONER_CACHE=str(tmp_path / "cache"))
+    unbroken = captioner(*command, "--output-dir", tmp_path / "unbroken")
     assert json.loads(broken.stdout.splitlines()[-1]) == [-signal.SIGKILL] * len(moments) + [0], broken.stderr
-    assert unbroken.returncode == 0, unbroken.stderr
+    assert unbroken.status == 0, unbroken.err
     assert "Resuming from" in broken.stderr
     for file in ("model.safetensors", "xe/model.safetensors"):
         assert (tmp_path / "broken" / file).read_bytes() == (tmp_path / "unbroken" / file).read_bytes()

@@ -6,8 +6,7 @@ import pytest
 
 from caption_cli.main import main
 from caption_metrics import score
-from captioner.predictions.files import write_predictions
-from captioner.predictions.reading import read_predictions
+from captioner.predictions.reading import read_predictions, write_predictions
 
 METRICS = ["bleu", "rouge_l", "cider_d"]
 # Reports heavy imports, and any file opened for writing, as a read-only install would refuse it.

@@ -6,11 +6,11 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
+from captioner.predictions.pipelines import pipeline
 from captioner.runs.settings import RECIPES
-from captioner.runs.training_arguments import read_flags
+from captioner.runs.user_settings import read_flags
 from dataset_scripts import keep_captions, load_captions
 from dataset_scripts.selection import hold_out
-from modeling_captioning import pipeline
 from tests.flags import overridden, resolved
 
 

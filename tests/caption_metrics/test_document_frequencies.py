@@ -6,7 +6,8 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caption_metrics import DocumentFrequencies, document_frequencies, score
+from caption_metrics import DocumentFrequencies, score
+from caption_metrics import references as references_module
 from tests.paths import RELEASED
 
 
@@ -68,7 +69,7 @@ def test_other_files_are_refused(tmp_path, content):
 def test_a_later_version_and_a_damaged_table_are_refused(corpus, tmp_path, monkeypatch):
     table = DocumentFrequencies.from_references(corpus[1])
     with monkeypatch.context() as patch:
-        patch.setattr(document_frequencies, "_VERSION", "2")
+        patch.setattr(references_module, "_VERSION", "2")
         table.save(tmp_path / "later")
     with pytest.raises(ValueError, match="format version 2"):
         DocumentFrequencies.load(tmp_path / "later")

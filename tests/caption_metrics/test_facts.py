@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caption_metrics import Facts
+from caption_metrics.diagnostics import describe_mistakes, word_use
 from caption_metrics.facts import fact_columns
-from caption_metrics.mistakes import describe_mistakes, word_use
 from caption_metrics.rewards import prepare_reward
 from caption_metrics.tokenizers import plain_words
 
@@ -154,3 +154,10 @@ def test_overused_and_missed_words_are_counted():
         "Overused: 'black' is written 9 times, where your captions have it 3 times. Also 'dog' (10 against 6)."
     )
     assert describe_mistakes({"words": word_use(captions, [[text] for text in captions])}) == []
+
+
+@pytest.mark.parametrize(
+    "reference", ["men's shoes", "men`s shoes", "men´s shoes", "men ' s shoes", "they're men s shoes"]
+)
+def test_the_fragment_of_a_word_is_not_missed(reference):
+    assert word_use(["they men shoes"] * 3, [[reference]] * 3)["missed"] == []

@@ -1,7 +1,4 @@
 import math
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,20 +7,6 @@ import pytest
 from caption_metrics import evaluate_module_path, make_compute_metrics, score
 
 VOCABULARY = ["<pad>", "a", "dog", "cat", "runs", "sleeps"]
-LOAD_OFFLINE = """
-import evaluate
-from caption_metrics import evaluate_module_path, score
-
-predictions, references = ["A dog runs.", "a cat"], [["a dog runs fast", "dogs"], ["The cat."]]
-modules = {name: evaluate.load(evaluate_module_path(name)) for name in ("bleu", "rouge_l", "cider_d", "meteor")}
-for name, module in modules.items():
-    assert module.compute(predictions=predictions, references=references) == score(predictions, references, name)
-cider = modules["cider_d"]
-for prediction in predictions:
-    cider.add(prediction=prediction, reference="a dog")
-assert cider.compute(per_item=True) == score(predictions, [["a dog"]] * 2, "cider_d", per_item=True)
-print(*evaluate.combine([modules["rouge_l"], cider]).compute(predictions=predictions, references=references))
-"""
 
 
 class Words:
@@ -35,13 +18,20 @@ def numbers_only(result):
     return {name: value for name, value in result.items() if name not in ("count", "signature")}
 
 
-def test_evaluate_loads_every_module_offline(tmp_path, fake_java):
-    pytest.importorskip("pycocoevalcap")
+def test_evaluate_loads_every_module_offline(fake_java):
+    import evaluate
+
     fake_java("for line in sys.stdin: print('2 ' * 23, flush=True)")
-    environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_EVALUATE_OFFLINE": "1"}
-    done = subprocess.run([sys.executable, "-c", LOAD_OFFLINE], env=environment, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    assert {"rouge_l", "cider_d"} <= set(done.stdout.split())
+    predictions, references = ["A dog runs.", "a cat"], [["a dog runs fast", "dogs"], ["The cat."]]
+    modules = {name: evaluate.load(evaluate_module_path(name)) for name in ("bleu", "rouge_l", "cider_d", "meteor")}
+    for name, module in modules.items():
+        assert module.compute(predictions=predictions, references=references) == score(predictions, references, name)
+    cider = modules["cider_d"]
+    for prediction in predictions:
+        cider.add(prediction=prediction, reference="a dog")
+    assert cider.compute(per_item=True) == score(predictions, [["a dog"]] * 2, "cider_d", per_item=True)
+    combined = evaluate.combine([modules["rouge_l"], cider]).compute(predictions=predictions, references=references)
+    assert {"rouge_l", "cider_d"} <= combined.keys()
 
 
 def test_an_unknown_module_is_refused():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from caption_metrics import references as references_module
 from caption_metrics import score, tokenize
-from caption_metrics.arrays import KeyFinder, sorted_with_order
 from caption_metrics.diagnostics import diagnose
+from caption_metrics.ngrams import KeyFinder, sorted_with_order
 
 METRICS = ("bleu", "rouge_l", "cider_d")
 SCORES = ("bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l", "cider_d")

@@ -3,10 +3,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from caption_metrics import score, significance
+from caption_metrics import score, scoring
 from caption_metrics.metrics import METRICS
+from caption_metrics.ngrams import Tokens
 from caption_metrics.references import Batch, References
-from caption_metrics.tokens import Tokens
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def equal_systems():
 def test_equal_systems_are_told_apart_at_the_stated_rate(equal_systems, name):
     rng, (first, second) = np.random.default_rng(1), equal_systems[name]
     samples = (rng.choice(len(first), 50, replace=False) for _ in range(2000))
-    trials = [significance.paired_p_values(METRICS[name], first[s], second[s], 199, i) for i, s in enumerate(samples)]
+    trials = [scoring.paired_p_values(METRICS[name], first[s], second[s], 199, i) for i, s in enumerate(samples)]
     for key in trials[0]:
         # Three standard errors of 2,000 trials.
         assert np.mean([trial[key] <= 0.05 for trial in trials]) == pytest.approx(0.05, abs=0.015)
@@ -38,8 +38,8 @@ def test_equal_systems_are_told_apart_at_the_stated_rate(equal_systems, name):
 def test_intervals_cover_the_true_score_at_about_the_stated_rate(equal_systems, name, key):
     rng, metric, population = np.random.default_rng(2), METRICS[name], equal_systems[name][0]
     truth = metric.aggregate(population.sum(0))[key]
-    resampled = (significance.bootstrap(metric, rng.choice(population, 200), 300, seed)[key] for seed in range(500))
-    intervals = [significance.percentile_interval(values, 0.95) for values in resampled]
+    resampled = (scoring.bootstrap(metric, rng.choice(population, 200), 300, seed)[key] for seed in range(500))
+    intervals = [scoring.percentile_interval(values, 0.95) for values in resampled]
     assert np.mean([low <= truth <= high for low, high in intervals]) == pytest.approx(0.95, abs=0.03)
 
 
@@ -75,5 +75,5 @@ def test_the_seed_alone_decides_an_interval(monkeypatch):
 
     first = interval(0)
     assert first != interval(1)
-    monkeypatch.setattr(significance, "_BLOCK_CELLS", 210)
+    monkeypatch.setattr(scoring, "_BLOCK_CELLS", 210)
     assert interval(0) == pytest.approx(first)

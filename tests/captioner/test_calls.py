@@ -34,6 +34,7 @@ def test_a_call_and_its_command_give_the_same_bits_and_words(captioner, shapes_f
         assert (tmp_path / name / "model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.usefixtures("without_java")
 def test_evaluate_and_check_return_what_their_commands_print(captioner, tiny_model_folder, shapes_folder, shapes):
     command = ["evaluate", "--model", tiny_model_folder, "--data", shapes_folder, "--metrics", "cider_d"]
     scores = package.evaluate(shapes_folder, model=tiny_model_folder, metrics=["cider_d"])
@@ -74,7 +75,7 @@ def test_an_unfinished_run_of_the_first_release_ends_as_it_would_have(tmp_path, 
     for table in (arguments._XE_DEFAULTS, arguments._RL_DEFAULTS):
         monkeypatch.setitem(table, "learning_rate", (0.3, 0.3, 0.3))
         monkeypatch.setitem(table, "label_smoothing_factor", (0.4, 0.4, 0.4))
-    monkeypatch.setattr("captioner.runs.choice._STARTS", tmp_path / "none")  # A resumed run chooses no start.
+    monkeypatch.setattr("captioner.runs.starts.base.start_file", None)  # A resumed run chooses no start.
     monkeypatch.setattr(LstmCaptionerForConditionalGeneration, "default_recipe", {"batch_size": 2})
     monkeypatch.setattr(LstmCaptionerForConditionalGeneration, "default_decoding", {"num_beams": 9})
     for owner, name, value in [(Settings, "objective", "scst"), (LstmCaptionerConfig, "dropout", 0.01)]:

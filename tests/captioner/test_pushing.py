@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from captioner.predictions.pipelines import pipeline
 from model_cards.card import as_text
-from modeling_captioning import pipeline
 from modeling_captioning.anonymous import without_names
 from tests.paths import RELEASED
 from trainers import CaptionTrainer, CaptionTrainingArguments, StockCaptioner
@@ -154,7 +154,7 @@ def test_one_commit_leaves_exactly_the_new_model(hub, captioner, stock_folder, t
     base = {file.name: file.read_bytes() for file in stock_folder("git").iterdir()}
     hub.add("user/base", base)
     hub.add("user/mine", USERS_OWN, private=True)
-    StockCaptioner("user/base", lora_rank=2, merge_lora=False).push("user/mine")
+    StockCaptioner("user/base", lora_rank=2, merge_lora=False).push_to_hub("user/mine")
     assert "adapter_config.json" in hub.files("user/mine")
     old = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "seen_inputs.safetensors"]
     hub.files("user/mine").update(dict.fromkeys([*old, "tag_dictionary.safetensors"], b"old"))
@@ -169,7 +169,7 @@ def test_one_commit_leaves_exactly_the_new_model(hub, captioner, stock_folder, t
     # Release 0.1 had modules of other names.
     hub.files("user/mine")["beam_search.py"] = b""
     hub.files("user/mine")["modeling_base.py"] += b"from .beam_search import search\n"
-    StockCaptioner("user/base").push("user/mine")
+    StockCaptioner("user/base").push_to_hub("user/mine")
     assert hub.files("user/mine").keys() == base.keys() | USERS_OWN.keys()
     assert hub.commits == ["user/mine"] * 3
 
@@ -184,7 +184,7 @@ def test_an_old_calibration_and_card_do_not_pass_for_the_new_models(hub, tiny_mo
     hub.files("user/mine")["README.md"] = b"The user wrote this."
     untrained.push_to_hub("user/mine")
     before = set(hub.files("user/mine"))
-    untrained.attached_processor().push_to_hub("user/mine")
+    untrained.processor.push_to_hub("user/mine")
     assert hub.files("user/mine").keys() == before > {"README.md", "model.safetensors"}
 
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import captioner
-from captioner.runs.out_of_fold import OutOfFold
+from captioner.runs.scored_inputs import OutOfFold
 from dataset_scripts.fingerprints import fingerprints_of
 from tests.paths import RELEASED
 from trainers import arguments

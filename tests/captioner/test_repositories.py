@@ -2,7 +2,7 @@
 
 import pytest
 
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
 from trainers import CaptionTrainer, CaptionTrainingArguments, StockCaptioner
 
 REPO = "user/mine"
@@ -41,7 +41,7 @@ def push(request, captioner, train, tiny_model_folder, stock_folder, tmp_path):
             "model": lambda: pipe.model.push_to_hub(REPO, **asked),
             "pipeline": lambda: pipe.push_to_hub(REPO, **asked),
             "processor": lambda: pipe.processor.push_to_hub(REPO, **asked),
-            "stock": lambda: StockCaptioner(stock_folder("git")).push(REPO, **asked),
+            "stock": lambda: StockCaptioner(stock_folder("git")).push_to_hub(REPO, **asked),
             "model of transformers": lambda: StockCaptioner(stock_folder("git")).model.push_to_hub(REPO, **asked),
             "trainer": lambda: trainer(private).push_to_hub(),
             "init_hf_repo": lambda: trainer(private, push_to_hub=True),

@@ -6,9 +6,9 @@ import pytest
 import xxhash
 
 from caption_cli.main import main
+from dataset_scripts import cache as digests_module
 from dataset_scripts import load_captions
-from dataset_scripts.cache import file_digests as digests_module
-from dataset_scripts.cache.file_digests import file_digests
+from dataset_scripts.cache import file_digests
 from dataset_scripts.checking import check_data, require_usable
 from dataset_scripts.tables import names
 from modeling_captioning import media
@@ -126,7 +126,7 @@ def test_processes_share_the_cache(tmp_path, write, run_code):
     for number in range(1200):
         write(f"files/{number}", str(number))
     code = (
-        "import glob, logging, multiprocessing, sys; from dataset_scripts.cache.file_digests import file_digests;"
+        "import glob, logging, multiprocessing, sys; from dataset_scripts.cache import file_digests;"
         "logging.basicConfig(stream=sys.stdout); paths = glob.glob(sys.argv[1] + '/*');"
         "print(len({tuple(result) for result in multiprocessing.Pool(3).map(file_digests, [paths] * 3)}))"
     )

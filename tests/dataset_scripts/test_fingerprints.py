@@ -9,10 +9,17 @@ from PIL import Image
 
 import captioner
 from benchmarks.copies import page_of_text, product_shot
-from dataset_scripts.copies import with_copies_grouped
-from dataset_scripts.fingerprints import copies_in, fingerprints_of, has_copy_in, joined, picture_numbers
-from dataset_scripts.readers.other_annotations import named_elsewhere
-from dataset_scripts.seen_inputs import SeenInputs, Use
+from dataset_scripts.fingerprints import (
+    SeenInputs,
+    Use,
+    copies_in,
+    fingerprints_of,
+    has_copy_in,
+    joined,
+    picture_numbers,
+)
+from dataset_scripts.readers.folders import named_elsewhere
+from dataset_scripts.selection import with_copies_grouped
 from tests.modeling_captioning.test_pictures import logo
 
 

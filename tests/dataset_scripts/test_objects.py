@@ -3,7 +3,7 @@ import torch
 import transformers as hf
 from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 
-from dataset_scripts import add_objects, objects_detector
+from dataset_scripts import add_objects, objects
 from dataset_scripts.objects import object_synonyms
 
 
@@ -29,7 +29,7 @@ def test_a_detector_labels_each_instance_once(detector, shapes, monkeypatch):
     assert labelled["train"].features["objects"].feature.names == ["kite"]
     assert labelled["train"]["objects"][:] == [[0, 0, 0]] * 2
     assert facts["source"].startswith("model-labelled") and detector not in str(facts)
-    monkeypatch.delattr(objects_detector, "_detect")
+    monkeypatch.delattr(objects, "_detect")
     assert add_objects(data, "detector", detector)[0]["train"]["objects"][:] == [[0, 0, 0]] * 2
 
 

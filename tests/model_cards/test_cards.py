@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import model_cards
+from captioner.predictions.pipelines import pipeline
 from model_cards.card import render_card
-from modeling_captioning import pipeline
 
 HOSTILE = "<script>x</script> [a](http://b.c) ![i](j) | **b** _i_ `c` $m$ ~~s~~ &lt;\n---\n# h: {x}\u2028www.d.e"
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers as hf
 
-from modeling_captioning import CaptioningProcessor, pipeline
-from modeling_captioning.configuration_i3d import I3DConfig
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning import CaptioningProcessor
+from modeling_captioning.configuration_captioning import I3DConfig
 from modeling_captioning.modeling_i3d import I3DModel
 
 TINY = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -87,7 +88,7 @@ def published(request, tmp_path_factory):
 def test_features_are_the_backbones_own(published, make_model):
     name, folder, original = published
     model = make_model("lstm", ["a dog"], folder)
-    pixels = model.attached_processor()([noise(6, 40, 50) if name in VIDEO else noise(40, 50)]).pixel_values
+    pixels = model.processor([noise(6, 40, 50) if name in VIDEO else noise(40, 50)]).pixel_values
     torch.testing.assert_close(model.encode(pixels), BACKBONES[name][1](original, pixels), atol=1e-4, rtol=1e-4)
 
 
@@ -118,7 +119,7 @@ def test_a_grid_keeps_the_pictures_layout(published, make_model):
 @torch.no_grad()
 def test_an_image_backbone_averages_over_frames(make_model):
     model, clip = make_model("lstm", ["a dog"], processor_settings={"num_frames": 3}), noise(3, 24, 24)
-    processor = model.attached_processor()
+    processor = model.processor
     together = model.encode(**processor([clip, clip[0]]))
     frames = model.encode(**processor(list(clip)))
     torch.testing.assert_close(together, torch.stack([frames.mean(0), frames[0]]), atol=1e-4, rtol=1e-4)
@@ -127,7 +128,7 @@ def test_an_image_backbone_averages_over_frames(make_model):
 @torch.no_grad()
 def test_padding_for_other_shapes_changes_no_feature(make_model, kind):
     model = make_model(kind, ["a dog"], processor_settings={"resize": "longest_side", "image_size": 64})
-    processor, pictures = model.attached_processor(), [noise(100, 60), noise(30, 50), noise(100, 60, seed=1)]
+    processor, pictures = model.processor, [noise(100, 60), noise(30, 50), noise(100, 60, seed=1)]
     batch = processor(pictures)
     assert batch.image_sizes.tolist() == [[64, 38], [38, 64], [64, 38]]
     torch.testing.assert_close(

@@ -9,17 +9,12 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import GenerationConfig
 
-from modeling_captioning import (
-    CaptioningProcessor,
-    LstmCaptionerConfig,
-    LstmCaptionerForConditionalGeneration,
-    bundled,
-    pipeline,
-)
-from modeling_captioning.decoding_cider import NgramFrequencies
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning import CaptioningProcessor, LstmCaptionerConfig, LstmCaptionerForConditionalGeneration, bundled
+from modeling_captioning.confidence import NgramFrequencies
 from modeling_captioning.loading import load_model
 from scripts.make_bundled import save_bundled
-from trainers.text.bridge import TextBridge
+from trainers.text_bridge import TextBridge
 
 
 @pytest.fixture
@@ -79,7 +74,7 @@ def test_the_real_decoder_says_no_four_words_twice():
     model.encoder.to_empty(device="cpu")
     model.load_state_dict(weights, strict=False, assign=True)
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    model.read_extra_files(folder)
+    model.read_files(folder)
     noise = torch.randn(4, model.config.feature_size, generator=torch.Generator().manual_seed(0))
     written = model.eval().generate(
         features=model.standardizer.mean + 0.1 * noise, min_new_tokens=30, max_new_tokens=32

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
 from modeling_captioning.confidence import Calibration, Signals, Spread
 from trainers.calibration import calibration_for
 

@@ -5,10 +5,12 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from caption_metrics import DocumentFrequencies, score
-from modeling_captioning import pipeline
-from modeling_captioning.decoding_cider import NgramFrequencies, mean_cider
-from modeling_captioning.decoding_options import set_decoding
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning.confidence import NgramFrequencies, mean_cider
 from modeling_captioning.loading import load_model
+from modeling_captioning.model_folder import NGRAMS_NAME
+from trainers.preparing import prepare_for_training
+from trainers.rows import Rows
 
 captions = st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=9), min_size=1, max_size=4)
 
@@ -38,7 +40,7 @@ def test_cider_of_tokens_is_the_scorers(candidates, references, training):
 def test_with_many_samples_it_ranks_by_the_exact_expected_cider(make_model, kind, random_features, enumerate_captions):
     model = make_model(kind, ["red circle square"], processor_settings={"max_caption_length": 2})
     training = [[[4, 5]], [[4, 6]], [[5]], [[6, 6]], [[4, 5, 6]]]
-    model.attach_ngram_frequencies(NgramFrequencies.count(training))
+    model.attach(NGRAMS_NAME, NgramFrequencies.count(training).to_bytes())
     feature = random_features(model, 1)
     with torch.no_grad():
         every = enumerate_captions(model, feature[0], 3)
@@ -64,26 +66,27 @@ def test_a_model_of_transformers_ranks_by_the_scorers_cider_and_saves_its_table(
     from trainers import StockCaptioner
 
     model = StockCaptioner(stock_folder("git"))
-    rows = model.encode(shapes["train"])
-    model.prepare_for(rows)
+    rows = Rows(shapes["train"], model)
+    prepare_for_training(model, rows)
     model.set_decoding({"num_beams": 4, "consensus_samples": 16})
-    inputs, training = rows.inputs([0]), [list(map(model.prompter.token_ids, texts)) for texts in rows.captions]
+    inputs, training = rows.inputs([0]), list(map(model.processor.token_ids, rows.captions))
     (found,) = model.write(inputs, num_return_sequences=4)
-    samples = [row[row >= 0].tolist() for row in model.sample_evenly(inputs, 16)[0]]
+    drawn = model.draw(model.start_from(inputs), model.decoding()["max_new_tokens"], 16, evenly=True)
+    samples = [row[row >= 0].tolist() for row in model.text_tokens(drawn.words)[0]]
     expected = scorer([one.tokens[one.tokens >= 0].tolist() for one in found], samples, training)
     assert [one.score for one in found] == pytest.approx(sorted(expected, reverse=True), abs=1e-4) and expected[0] > 0
 
-    model.save(tmp_path)
+    model.save_pretrained(tmp_path)
     best = captioner.pipeline(tmp_path)(rows.files[0], return_scores=True)
     assert best == [{"generated_text": found[0].text, "score": pytest.approx(found[0].score)}]
     plain = AutoModelForImageTextToText.from_pretrained(tmp_path).generate(**inputs)
     beam = captioner.pipeline(tmp_path)(rows.files[0], consensus_samples=0)[0]["generated_text"]
-    assert model.processor.decode(plain[0], skip_special_tokens=True) == beam
+    assert model.processor.tokenizer.decode(plain[0], skip_special_tokens=True) == beam
 
 
 def test_it_is_saved_and_depends_on_neither_chance_nor_the_batch(tiny_model_folder, shapes, tmp_path):
     model, files = load_model(tiny_model_folder), shapes["validation"]["file"][:]
-    set_decoding(model, {"num_beams": 6, "consensus_samples": 16})
+    model.set_decoding({"num_beams": 6, "consensus_samples": 16})
     model.save_pretrained(tmp_path)
     pipe, state = pipeline(tmp_path), torch.get_rng_state()
     together = pipe(files, batch_size=21)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PrefixConstrainedLogitsProcessor
 
-from modeling_captioning.decoding_vocabulary import best_tokens, draw_tokens
+from modeling_captioning.decoding import best_tokens, draw_tokens
 
 STEPS = 4
 
@@ -203,7 +203,7 @@ def test_bad_words_and_stopping_criteria_give_the_best_that_they_allow(
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}])
 def test_a_logits_processor_knows_each_input_by_its_row(model, options, random_features):
-    end, words = model.config.eos_token_id, model.attached_processor().token_ids(["red square circle"])[0]
+    end, words = model.config.eos_token_id, model.processor.token_ids(["red square circle"])[0]
     wanted = [(words[0], end), (*words, end), (words[2], words[1], end)]
 
     def allowed(item, tokens):

@@ -13,16 +13,17 @@ from datasets import DatasetDict
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from captioner import train
-from dataset_scripts.cache.features import feature_store
-from dataset_scripts.cache.word_vectors import word_vectors
-from modeling_captioning import bundled, hub_download, modeling_vlm, pipeline
+from captioner.predictions.pipelines import pipeline
+from dataset_scripts.feature_cache import feature_store
+from dataset_scripts.word_vectors import word_vectors
+from modeling_captioning import bundled, model_folder, modeling_vlm
 from modeling_captioning.backbones import BUNDLED_BACKBONE, load_backbone, preprocessing_of
-from modeling_captioning.hub_download import optional_file
 from modeling_captioning.loading import is_stock
+from modeling_captioning.model_folder import optional_file
 from scripts.make_bundled import save_bundled
 from trainers import StockCaptioner
-from trainers.adapters.stock.folder import read_description
 from trainers.image_match import DEFAULT_MODEL, ImageMatch
+from trainers.stock.loading import read_description
 
 MEAN = b'{"size": 32, "image_mean": [0.5, 0.5, 0.5]}'
 
@@ -46,7 +47,7 @@ def pinned(hub, siglip, monkeypatch):
     files = files_of(siglip) | {"preprocessor_config.json": MEAN}
     hub.add(BUNDLED_BACKBONE, dict.fromkeys(files, b"changed"))
     hub.repos[BUNDLED_BACKBONE]["branches"]["pinned"] = files
-    monkeypatch.setitem(hub_download.PINNED_REVISIONS, BUNDLED_BACKBONE, hub.commit_id(BUNDLED_BACKBONE, "pinned"))
+    monkeypatch.setitem(model_folder.PINNED_REVISIONS, BUNDLED_BACKBONE, hub.commit_id(BUNDLED_BACKBONE, "pinned"))
 
 
 def test_every_use_of_the_bundled_backbone_is_of_the_pinned_revision(pinned, siglip, make_model, shapes, tmp_path):
@@ -55,7 +56,7 @@ def test_every_use_of_the_bundled_backbone_is_of_the_pinned_revision(pinned, sig
     assert ImageMatch(DEFAULT_MODEL).cosines(shapes["test"]["file"][:1], ["a ring"]).shape == (1,)
     model = make_model("lstm", ["a ring"], BUNDLED_BACKBONE)
     local = make_model("lstm", ["a ring"], siglip, processor_settings={"image_mean": [0.5] * 3})
-    folders = {feature_store(own, own.attached_processor()).folder for own in (model, local)}
+    folders = {feature_store(own, own.processor).folder for own in (model, local)}
     assert len(folders) == 1
     model.save_pretrained(tmp_path / "saved")
     config = (tmp_path / "saved/config.json").read_text()
@@ -106,7 +107,7 @@ def test_a_model_folders_code_imports_only_public_names_of_the_hubs_client(tiny_
 def test_after_captioning_once_new_words_are_learnt_offline(
     pinned, disconnect, siglip, captioner, shapes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("trainers.adapters.captioner.FEWEST_PICTURES", 10)
+    monkeypatch.setattr("trainers.text_bridge.FEWEST_PICTURES", 10)
     settings = {"texts": shapes["train"]["captions"][:], "objective": "xe", "xe_epochs": 0, "text": {"max_steps": 1}}
     train(shapes, tmp_path / "made", backbone=siglip, architecture={"embedding_size": 8, "hidden_size": 8}, **settings)
     model = pipeline(tmp_path / "made").model
@@ -128,7 +129,7 @@ def test_after_captioning_once_new_words_are_learnt_offline(
 def test_what_was_not_downloaded_is_an_error_and_never_a_default(hub, pinned, disconnect, name):
     hub.add("user/siglip", hub.files(BUNDLED_BACKBONE, "pinned"))
     for file in ("config.json", "model.safetensors"):
-        hf_hub_download(name, file, revision=hub_download.PINNED_REVISIONS.get(name))
+        hf_hub_download(name, file, revision=model_folder.PINNED_REVISIONS.get(name))
     disconnect()
     load_backbone(name)
     with pytest.raises(ConnectionError, match=r"preprocessor_config\.json is not in the cache"):
@@ -166,10 +167,10 @@ def test_a_model_that_was_loaded_once_loads_offline(
 
 def test_adapters_that_were_loaded_once_load_offline(hub, disconnect, stock_folder):
     hub.add("user/base", files_of(stock_folder("git")))
-    StockCaptioner("user/base", lora_rank=2, merge_lora=False).push("user/adapters")
+    StockCaptioner("user/base", lora_rank=2, merge_lora=False).push_to_hub("user/adapters")
     StockCaptioner("user/adapters")
     disconnect()
-    assert is_stock("user/adapters") and StockCaptioner("user/adapters").start == "lora"
+    assert is_stock("user/adapters") and StockCaptioner("user/adapters").starting_point == "lora"
 
 
 def test_a_whole_download_tells_what_a_repository_lacks(hub, disconnect):

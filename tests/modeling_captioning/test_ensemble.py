@@ -4,9 +4,9 @@ from collections import defaultdict
 import pytest
 import torch
 
-from modeling_captioning import pipeline
-from modeling_captioning.decoding_tags import count_tags
-from modeling_captioning.ensemble import Ensemble
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning.modeling_mlaic import count_tags
+from trainers.ensemble import Ensemble
 
 
 def test_its_best_captions_are_those_of_an_exhaustive_search(make_model, random_features, enumerate_captions):
@@ -25,10 +25,11 @@ def test_its_best_captions_are_those_of_an_exhaustive_search(make_model, random_
     best = sorted(exact, key=exact.get, reverse=True)[:4]
 
     options = {"num_beams": 30, "length_penalty": 0.0, "max_new_tokens": 3, "min_new_tokens": 0}
-    inputs = [{"features": own} for own in features]
-    found = Ensemble(members).generate(inputs, **options, num_return_sequences=4, return_dict_in_generate=True)
-    assert [tuple(filter(None, row[1:])) for row in found.sequences.tolist()] == best
-    torch.testing.assert_close(found.sequences_scores, torch.stack([exact[words] for words in best]))
+    ensemble = Ensemble(members)
+    inputs = ensemble.joined([{"features": own} for own in features])
+    found = ensemble.best_captions(inputs, ensemble.decoding(**options, num_return_sequences=4))
+    assert [tuple(filter(None, row)) for row in found.words[0].tolist()] == best
+    torch.testing.assert_close(found.scores[0], torch.stack([exact[words] for words in best]))
 
 
 @pytest.mark.parametrize("decoding", [{"num_beams": 1}, {"num_beams": 3, "consensus_samples": 4}])

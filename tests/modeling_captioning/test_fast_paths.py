@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from modeling_captioning import onednn
-from modeling_captioning.layers_attention import attention_scores
-from modeling_captioning.layers_recurrent import Dropout
-from modeling_captioning.losses import target_log_probs
+from modeling_captioning import layers
+from modeling_captioning.layers import Dropout, target_log_probs
+from modeling_captioning.modeling_mlaic import attention_scores
 
 # Never decided by trying an operator: a broken one must fail these tests, not skip them.
 needs_onednn = pytest.mark.skipif(
@@ -130,21 +129,21 @@ def test_a_frozen_backbone_gives_the_plain_ones_features_and_follows_its_weights
 
 @needs_onednn
 def test_the_private_operators_work_where_the_processor_and_the_build_have_them():
-    onednn.compare_with_plain_torch()
-    assert onednn.suits(torch.ones(2, 2))
+    layers.compare_with_plain_torch()
+    assert layers.suits(torch.ones(2, 2))
 
 
 @needs_onednn
 @pytest.mark.parametrize("change", ["gone", "other numbers"])
 def test_onednn_steps_aside_if_torch_has_changed(wide_model, random_features, monkeypatch, caplog, request, change):
-    assert onednn.is_usable()
+    assert layers.is_usable()
     model = wide_model("lstm")
     inputs = {"features": random_features(model, 4), "labels": ragged_labels(model)}
     expected = model(**inputs).loss
     changed = None if change == "gone" else lambda rows, weight, *_: rows.new_zeros(len(rows), len(weight))
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", changed)
-    onednn.is_usable.cache_clear()
-    request.addfinalizer(onednn.is_usable.cache_clear)
+    layers.is_usable.cache_clear()
+    request.addfinalizer(layers.is_usable.cache_clear)
     torch.testing.assert_close(model(**inputs).loss, expected)
     assert caplog.text.count("slower ones are used") == 1
 
@@ -163,4 +162,4 @@ def test_without_dropout_reaches_nested_layers_and_those_of_torch(make_model):
 def test_a_gradients_product_is_the_plain_one_on_either_processor(capability, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     left, right = torch.randn(9, 40).T, torch.randn(9, 24)
-    torch.testing.assert_close(onednn.product(left, right), (left.double() @ right.double()).float())
+    torch.testing.assert_close(layers.product(left, right), (left.double() @ right.double()).float())

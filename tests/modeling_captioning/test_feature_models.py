@@ -5,7 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration, pipeline
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning import CaptioningProcessor, LstmCaptionerForConditionalGeneration
 
 CAPTIONS = ["a red circle above a blue square", "two green triangles", "a zebra"]
 
@@ -23,7 +24,7 @@ def arrays():
 
 
 def test_padding_changes_no_loss_gradient_or_replay(model, arrays):
-    processor = model.attached_processor()
+    processor = model.processor
 
     def loss_and_gradient(batches):
         model.zero_grad()

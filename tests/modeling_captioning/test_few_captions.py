@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModel, ViTConfig, ViTModel
 
-from dataset_scripts.cache.features import cached_features
+from dataset_scripts.feature_cache import cached_features
 from modeling_captioning.loading import load_model
 
 
@@ -32,7 +32,7 @@ def test_stages_are_the_means_of_the_backbones_hidden_states(make_model, tiny_ba
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 32}
         ViTModel(ViTConfig(num_hidden_layers=8, **sizes)).save_pretrained(backbone)
     plain, model = (make_model("lstm", ["a"], backbone, pool_stages=stages) for stages in (False, True))
-    processor, files = model.attached_processor(), shapes["train"]["file"][:6]
+    processor, files = model.processor, shapes["train"]["file"][:6]
     pixels = processor(images=files)["pixel_values"]
     output = AutoModel.from_pretrained(backbone)(pixels, output_hidden_states=True)
     means = [output.hidden_states[depth].mean((2, 3) if family == "resnet" else 1) for depth in depths]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from caption_cli.main import main
-from modeling_captioning.configuration_i3d import I3DConfig
+from modeling_captioning.configuration_captioning import I3DConfig
 from modeling_captioning.modeling_i3d import I3DModel
 
 # The channels of each block in the released I3D.

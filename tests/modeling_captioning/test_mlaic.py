@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from modeling_captioning.losses import object_margin_loss
+from modeling_captioning.modeling_mlaic import object_margin_loss
 from trainers.calibration import object_calibration
 
 CAPTIONS = ["a red square above a circle", "a hot dog"]
@@ -27,7 +27,7 @@ def lstm(layer, weight_ih, inputs, hidden, cell):
 
 def paper_losses(model, grid, words, tags, counts):
     """One image and one caption, equation by equation. Returns the object, word and tag losses."""
-    config, vocabulary = model.config, model.attached_processor().tokenizer.get_vocab()
+    config, vocabulary = model.config, model.processor.tokenizer.get_vocab()
     if config.shared_layer:
         down, up = model.shared_layer.down, model.shared_layer.up
         grid = torch.stack([z + up.weight @ (down.weight @ z + down.bias).clamp(min=0) for z in grid])
@@ -107,7 +107,7 @@ def test_a_worked_margin_loss():
 
 
 def test_names_map_to_their_known_words(model):
-    tokens = model.attached_processor().tokenizer.convert_ids_to_tokens
+    tokens = model.processor.tokenizer.convert_ids_to_tokens
     named = [(model.config.object_names[category], tokens(token)) for category, token in model.config.object_words]
     assert named == [
         ("circle", "circle"),
@@ -120,7 +120,7 @@ def test_names_map_to_their_known_words(model):
 
 def test_the_gate_reaches_synonyms(make_model):
     model = make_model("mlaic", CAPTIONS, object_names=["shape", "dog"], object_synonyms={"shape": ["square", "cone"]})
-    tokens = model.attached_processor().tokenizer.convert_ids_to_tokens
+    tokens = model.processor.tokenizer.convert_ids_to_tokens
     assert [(category, tokens(token)) for category, token in model.config.object_words] == [(0, "square"), (1, "dog")]
 
 
@@ -138,7 +138,7 @@ def test_own_tags_are_those_that_decoding_feeds_back(model, random_features):
     features = random_features(model, 3)
     words, tags, _ = model.roll_out(features=features, samples=4, greedy=False)
     present = words != model.config.pad_token_id
-    assert not present.all() and torch.equal(model.own_tags(words, features)[present], tags[present])
+    assert not present.all() and torch.equal(model.own_tags(words, {"features": features})[present], tags[present])
 
 
 @torch.no_grad()

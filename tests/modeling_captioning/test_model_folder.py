@@ -6,13 +6,9 @@ import safetensors.torch
 import torch
 import transformers
 
+from captioner.predictions.pipelines import pipeline
 from model_cards.record import record_of
-from modeling_captioning import (
-    CaptioningProcessor,
-    LstmCaptionerConfig,
-    LstmCaptionerForConditionalGeneration,
-    pipeline,
-)
+from modeling_captioning import CaptioningProcessor, LstmCaptionerConfig, LstmCaptionerForConditionalGeneration
 from tests.paths import RELEASED
 from trainers import GPCTrainer, GPCTrainingArguments
 

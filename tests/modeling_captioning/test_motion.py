@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from modeling_captioning import LstmCaptionerForConditionalGeneration
-from modeling_captioning.motion import FLOW_SIZE, close_ups, describe_flow
+from modeling_captioning.modeling_lstm import FLOW_SIZE, close_ups, describe_flow
 
 RIGHT, DOWN, OUTWARDS, CLOCKWISE = range(4)
 Y, X = torch.meshgrid(*[torch.linspace(-1, 1, 96)] * 2, indexing="ij")

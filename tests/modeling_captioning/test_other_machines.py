@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from dataset_scripts.cache.embedded import folder_of_views
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
+from dataset_scripts.cache import folder_of_views
 from trainers import CaptionTrainer, CaptionTrainingArguments, StockCaptioner
 
 OLD_TRANSFORMERS = """
@@ -35,7 +35,7 @@ def test_files_follow_the_umask(tiny_model_folder, stock_folder, shapes, tmp_pat
     try:
         train(tiny_model_folder, shapes, tmp_path / "run", max_steps=1).save_model()
         pipeline(tiny_model_folder).save_pretrained(tmp_path / "saved")
-        StockCaptioner(stock, lora_rank=2, merge_lora=False).save(tmp_path / "adapter")
+        StockCaptioner(stock, lora_rank=2, merge_lora=False).save_pretrained(tmp_path / "adapter")
     finally:
         os.umask(former)
     assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.rglob("*") if file.is_file()} == {0o640}

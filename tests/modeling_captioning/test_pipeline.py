@@ -8,7 +8,7 @@ from datasets import Image as ImageColumn
 from PIL import Image
 from transformers.pipelines.pt_utils import KeyDataset
 
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 import pytest
 
-from modeling_captioning.styling import apply_style, learn_style
+from modeling_captioning.vocabulary import learn_style
+from modeling_captioning.words import apply_style
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from modeling_captioning import pipeline
-from modeling_captioning.decoding_tags import count_tags, word_given_tag
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning.modeling_mlaic import count_tags, word_given_tag
 from tests.paths import RELEASED
 
 

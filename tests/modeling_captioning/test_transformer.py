@@ -26,7 +26,7 @@ def as_torch_layer(layer):
 
 def test_it_equals_the_decoder_layers_of_torch(make_model):
     model = make_model("transformer", CAPTIONS, backbone=None)
-    labels = model.attached_processor()(captions=CAPTIONS)["labels"]
+    labels = model.processor(captions=CAPTIONS)["labels"]
     features, mask = torch.randn(2, 5, 6), torch.tensor([[True] * 5, [True] * 3 + [False] * 2])
 
     words = nn.functional.pad(labels.clamp(min=0)[:, :-1], (1, 0), value=model.config.bos_token_id)

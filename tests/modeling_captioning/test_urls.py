@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from modeling_captioning import media_streams
+from modeling_captioning import media
 from modeling_captioning.media import read_frames
 
 
@@ -78,7 +78,7 @@ def test_bad_answers(path, cause, server, refusal):
     [("silent", "SILENCE_SECONDS", 0.2), ("trickle", "DOWNLOAD_SECONDS", 0.1), ("clip", "MAX_STREAM_BYTES", 100)],
 )
 def test_a_download_is_bounded(path, limit, value, server, refusal, monkeypatch):
-    monkeypatch.setattr(media_streams, limit, value)
+    monkeypatch.setattr(media, limit, value)
     assert f"limit of {value}" in refusal(f"{server.url}/{path}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from modeling_captioning import media_limits
+from modeling_captioning import media_pictures
 from modeling_captioning.media import MediaError, check_media, read_frames
 
 GROUPS = {"g": "12", "bf": "2", "x264-params": "b-adapt=0:scenecut=0"}
@@ -137,9 +137,9 @@ def test_sound_alone_is_refused(tmp_path, refusal):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_video_limits(limit, value, suffix, write_video, numbered, refusal, tmp_path, monkeypatch):
     path = write_video(tmp_path / f"clip.{suffix}", numbered(10))
-    monkeypatch.setattr(media_limits, limit, value + 1)
+    monkeypatch.setattr(media_pictures, limit, value + 1)
     check_media(path)
-    monkeypatch.setattr(media_limits, limit, value)
+    monkeypatch.setattr(media_pictures, limit, value)
     assert f"limit of {value:,}" in refusal(path)
 
 
@@ -177,8 +177,8 @@ def test_damaged_files_are_read_or_refused_and_checking_misses_none(write_video,
 
     chance, outcomes = random.Random(0), set()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(media_limits, "MAX_PICTURE_PIXELS", 10**6)  # A damaged size would slow the test down.
-        patch.setattr(media_limits, "MAX_FRAME_PIXELS", 10**6)
+        patch.setattr(media_pictures, "MAX_PICTURE_PIXELS", 10**6)  # A damaged size would slow the test down.
+        patch.setattr(media_pictures, "MAX_FRAME_PIXELS", 10**6)
         for sample in samples * 40:
             damaged = bytearray(sample)
             for _ in range(chance.randint(1, 6)):

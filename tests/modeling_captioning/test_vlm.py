@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import captioner
-from dataset_scripts.cache.features import feature_store
-from modeling_captioning import VlmCaptionerForConditionalGeneration, modeling_vlm, onednn, vlm_encoder
-from modeling_captioning.vlm_source import caption_tokenizer
+from dataset_scripts.feature_cache import feature_store
+from modeling_captioning import VlmCaptionerForConditionalGeneration, layers, modeling_vlm, vision
+from modeling_captioning.smolvlm import caption_tokenizer
 
 PROMPT = 'Read {{ "the" }} label\\n.'
 
@@ -38,7 +38,7 @@ def test_before_training_it_is_the_published_model(make_vlm, smolvlm, shapes):
     theirs = processor.apply_chat_template(
         request, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    ours = model.attached_processor()(images=picture, captions="a red (circle): 500")
+    ours = model.processor(images=picture, captions="a red (circle): 500")
     expected = log_probability(published, theirs, ours["labels"][0], model.config.banned_token_ids)
     assert -model(**ours).loss.item() == pytest.approx(expected.item(), abs=0.05)
 
@@ -55,7 +55,7 @@ def test_the_exported_adapters_give_its_captions_and_gradients_in_peft(make_vlm,
     printed, caption = capsys.readouterr().out.strip(), captioner.pipeline(model)(file)[0]["generated_text"]
     assert printed == caption.strip() != captioner.pipeline(make_vlm(True, prompt=PROMPT))(file)[0]["generated_text"]
 
-    ours = model.attached_processor()(images=file, captions="a red circle")
+    ours = model.processor(images=file, captions="a red circle")
     theirs = dict(names["model"].requires_grad_().named_parameters())
     expected = log_probability(names["model"], names["inputs"], ours["labels"][0], model.config.banned_token_ids)
     (loss := model(**ours).loss).backward()
@@ -79,10 +79,10 @@ def test_transformers_alone_refuses_the_adapters_that_it_would_never_switch_on(m
 def test_products_in_bfloat16_barely_change_the_features_and_float32_can_be_asked_for(
     make_vlm, shapes, tmp_path, monkeypatch
 ):
-    if not onednn.is_usable():
+    if not layers.is_usable():
         pytest.skip("needs oneDNN")
     for name, value in {"has_bfloat16": lambda: True, "is_always_faster": lambda: True, "FEWEST_WEIGHTS": 1}.items():
-        monkeypatch.setattr(vlm_encoder, name, value)
+        monkeypatch.setattr(vision, name, value)
     make_vlm().save_pretrained(tmp_path)
     usual, exact = (captioner.pipeline(tmp_path, dtype=dtype) for dtype in (None, "float32"))
     pixels = usual.processor(images=shapes["test"]["file"][:2])["pixel_values"]
@@ -122,7 +122,7 @@ def test_training_reads_each_prefix_once_while_memory_lasts(make_vlm, random_fea
     one_prefix = sum(part.nbytes for name, part in model.start(features[:1]).context.items() if "layer" in name) // 2
     monkeypatch.setattr(modeling_vlm, "_PREFIX_MEMORY", 2 * one_prefix)
     monkeypatch.setattr(model, "_read", lambda *part: reads.append(1) or read(*part))
-    model.prepare_for_training()
+    model.prepare_for_training(rows=None)
     first, *others = (model(features=features, labels=labels).loss for _ in range(3))
     assert all(loss.equal(first) for loss in others) and first.item() == pytest.approx(expected.item(), rel=1e-3)
     assert len(reads) == 2 * (2 + 3)  # The picture, and then the request.

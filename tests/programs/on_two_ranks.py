@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from dataset_scripts import load_captions
-from dataset_scripts.cache.features import weights_digest
+from dataset_scripts.feature_cache import weights_digest
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, SCSTTrainer
 
 

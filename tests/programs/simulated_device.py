@@ -225,10 +225,12 @@ torch.UntypedStorage.clone = lambda self: _storage(self.host.clone()) if hasattr
 torch.UntypedStorage.cpu = lambda self: getattr(self, "host", self)
 torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *args: None
 torch.serialization.register_package(0, lambda storage: "cpu" if storage.device.type == NAME else None, lambda *_: None)
-os.environ["ACCELERATE_TORCH_DEVICE"] = str(DEVICE)
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # The kernels package refuses a device that it does not know.
 
 import accelerate.accelerator  # noqa: E402
 import transformers.training_args  # noqa: E402
 
 accelerate.accelerator.is_bf16_available = transformers.training_args.is_torch_bf16_gpu_available = lambda *_: True
+# Not through the environment, which other processes inherit without the device.
+accelerate.PartialState.default_device = DEVICE
+transformers.TrainingArguments.device = property(lambda self: self._setup_devices and self.distributed_state.device)

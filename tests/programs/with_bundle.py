@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from caption_cli.main import main
-from captioner.runs import picking
+from captioner.runs import choice
 from modeling_captioning import bundled
 
 bundled.FOLDER = Path(sys.argv[1])
-picking.start_and_reason = lambda *_: ("bundled", "whatever the captions")
+choice.start_and_reason = lambda *_: ("bundled", "whatever the captions")
 sys.exit(main(sys.argv[2:]))

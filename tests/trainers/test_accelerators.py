@@ -1,7 +1,6 @@
 """The accelerator paths: on a GPU, and on a device that computes on the CPU but raises where CUDA, or MPS, would."""
 
 import json
-import os
 import shutil
 import sys
 
@@ -9,12 +8,12 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
 from tests.paths import PROGRAMS
 from trainers import StockCaptioner
 
-GPUS = os.environ["CAPTIONING_TEST_GPUS"]
-on_a_gpu = pytest.mark.skipif(not (GPUS and torch.version.cuda and shutil.which("nvidia-smi")), reason="needs a GPU")
+pytestmark = pytest.mark.on_cpu  # This process is what the accelerator's are compared with.
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 simulated = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="needs a torch that takes a device written in Python",
@@ -25,13 +24,13 @@ simulated = pytest.mark.skipif(
 def on_device(python, siglip, tmp_path):
     def run(commands, like=None):
         words = json.dumps([list(map(str, command)) for command in commands])
-        environment = {"SIM_LIKE": like} if like else {"CUDA_VISIBLE_DEVICES": GPUS}
-        environment |= {"CAPTIONER_CACHE": str(tmp_path / "cache"), "WORD_TOWER": str(siglip)}
-        ran = python(PROGRAMS / "on_device.py", words, **environment)
+        environment = {"SIM_LIKE": like} if like else {}
+        environment |= {"CAPTIONER_CACHE": str(tmp_path / "cache"), "WORD_TOWER": siglip.name}
+        ran = python(PROGRAMS / "on_device.py", words, cwd=siglip.parent, ACCELERATE_USE_CPU="false", **environment)
         assert ran.returncode == 0, ran.stderr
         results = json.loads(ran.stdout)
         for command, result in zip(commands, results, strict=True):
-            assert result["status"] == 0, (command, result["err"])
+            assert result["status"] == 0, f"{command}\n{result['err']}"
             assert f"Using {'sim' if like else 'cuda'}" in result["err"] and result["work"], command
         return results
 

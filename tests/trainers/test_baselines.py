@@ -9,9 +9,10 @@ import torch
 from caption_metrics.rewards import prepare_reward
 from dataset_scripts.selection import with_column
 from trainers import GPCTrainingArguments, LeaveOneOut, NoBaseline, SCSTTrainingArguments
-from trainers.adapters.base import Rollouts
-from trainers.adapting import adapter_for
 from trainers.baselines import Rewards, SharedSamples
+from trainers.loading import as_captioner
+from trainers.rewards import Rollouts
+from trainers.rows import Rows
 from trainers.variance import measure_variance
 
 REWARDS = {"": 0.1, "red": 0.9, "circle": 0.3, "red circle": 2.0, "circle red": 0.0}
@@ -55,7 +56,9 @@ def test_gpc_with_several_samples_has_the_mean_baseline_of_every_choice_of_furth
     [{"baseline": "none"}, {"baseline": "leave-one-out", "num_samples": 2}, {"baseline": "none", "kl_weight": 0.7}],
     ids=str,
 )
-def test_the_expected_update_is_the_exact_gradient(seven_captions, make_trainer, shapes, enumerate_captions, arguments):
+def test_the_expected_update_is_the_exact_gradient(
+    monkeypatch, seven_captions, make_trainer, shapes, enumerate_captions, arguments
+):
     model = seven_captions
     trainer = make_trainer("scst", model, shapes["train"].select([0]), extras={"reward": table_reward}, **arguments)
     batch = trainer._training_examples()[0]
@@ -64,7 +67,7 @@ def test_the_expected_update_is_the_exact_gradient(seven_captions, make_trainer,
         at_start = [log_prob for *_, log_prob in enumerate_captions(model, batch["inputs"]["features"][0], 2)]
         model.word_head.bias += torch.linspace(-2, 2, len(model.word_head.bias))
     captions = enumerate_captions(model, batch["inputs"]["features"][0], 2)
-    texts = {words: trainer.adapter.processor.decode(list(words)) for words, _, _ in captions}
+    texts = {words: trainer.captioner.processor.decode(list(words)) for words, _, _ in captions}
     objective = sum(
         now.exp() * (REWARDS.get(texts[words], 0.5) - arguments.get("kl_weight", 0) * (now - then))
         for (words, _, now), then in zip(captions, at_start, strict=True)
@@ -73,7 +76,7 @@ def test_the_expected_update_is_the_exact_gradient(seven_captions, make_trainer,
     for drawn in itertools.product(captions, repeat=arguments.get("num_samples", 1)):
         tokens = {"rollout": torch.tensor([[(*words, 0)[:2] for words, _, _ in drawn]])}
         rollouts = Rollouts([[texts[words] for words, _, _ in drawn]], [[True] * len(drawn)], tokens)
-        trainer.adapter.roll_out = lambda *_, rollouts=rollouts: rollouts
+        monkeypatch.setattr(Rollouts, "drawn", lambda *_, rollouts=rollouts: rollouts)
         chance = math.prod(log_prob.exp().item() for *_, log_prob in drawn)
         expected += chance * gradient(model, -trainer.compute_loss(model, batch))
     torch.testing.assert_close(expected, gradient(model, objective), atol=1e-5, rtol=1e-4)
@@ -91,18 +94,18 @@ def test_impossible_baselines_are_refused():
 
 
 def test_measured_variances_are_the_exact_ones(seven_captions, shapes, enumerate_captions):
-    model, adapter = seven_captions, adapter_for(seven_captions)
+    model, adapter = seven_captions, as_captioner(seven_captions)
     own = ["red circle", "red"]
     # Only the first 300 rows have two references, and all show one picture.
     data = with_column(shapes["train"].select([0] * 600), "captions", [own] * 300 + [["blue"]] * 300)
-    rows = adapter.encode(data)
+    rows = Rows(data, adapter)
     torch.manual_seed(0)
-    found = measure_variance(adapter, rows, rows, 6, 100, "cider_d", "ptb")
+    found = measure_variance(rows, rows, 6, 100, "cider_d", "ptb")
 
     captions = enumerate_captions(model, rows.inputs([0])["features"][0], 2)
     texts = [adapter.processor.decode(list(words)) for words, _, _ in captions]
     ended = [2 in words for words, _, _ in captions]
-    greedy = adapter.roll_out(rows.inputs([0]), 0, True)
+    greedy = Rollouts.drawn(adapter, rows.inputs([0]), 0, True)
     uniforms = torch.tensor([log_prob.exp().item() for *_, log_prob in captions])
     scores = torch.stack([gradient(model, log_prob) for *_, log_prob in captions])
     reward = prepare_reward("cider_d", rows.captions)

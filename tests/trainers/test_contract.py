@@ -8,7 +8,7 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from dataset_scripts import load_captions
 from trainers import CaptionTrainer, CaptionTrainingArguments, GPCTrainer, GPCTrainingArguments
-from trainers.contract import REFUSED
+from trainers.arguments import REFUSED
 
 HONOURED = {
     "by Trainer": """

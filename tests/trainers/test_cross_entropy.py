@@ -5,8 +5,8 @@ import torch
 from transformers import Trainer
 
 from caption_metrics import DocumentFrequencies, make_compute_metrics, score
+from captioner.predictions.pipelines import pipeline
 from dataset_scripts.selection import with_column
-from modeling_captioning import pipeline
 from trainers import CaptionTrainer
 from trainers.validation import mean_average_precision
 
@@ -125,7 +125,7 @@ def test_log_probabilities_stay_float32_under_autocast(make_model, kind, dtype, 
 def test_features_are_standardised_with_training_statistics(make_model, make_trainer, shapes):
     model = make_model("lstm", shapes["train"]["captions"])
     make_trainer("xe", model, shapes["train"], max_steps=1).train()
-    features = model.standardizer(model.encode(**model.attached_processor()(shapes["train"]["file"][:])))
+    features = model.standardizer(model.encode(**model.processor(shapes["train"]["file"][:])))
     assert features.mean(0).abs().max() < 1e-4
     assert features.square().mean().item() == pytest.approx(1, abs=1e-3)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dataset_scripts.cache.embedded import embedded_file
-from dataset_scripts.cache.feature_store import FeatureStore
-from dataset_scripts.cache.file_digests import file_digests
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
+from dataset_scripts.cache import embedded_file, file_digests
+from dataset_scripts.feature_cache import FeatureStore
 
 
 def test_a_feature_with_a_flipped_bit_counts_as_missing(tmp_path):

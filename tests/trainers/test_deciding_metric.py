@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import captioner
-from trainers.deciding_metric import CIDER_AND_ROUGE, deciding_metric
+from trainers.validation import CIDER_AND_ROUGE, deciding_metric
 
 FORM = "this product photo shows one item from our spring range on a plain white background under soft studio light"
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dataset_scripts.cache.features import cached_features
+from captioner.predictions.pipelines import pipeline
+from dataset_scripts.feature_cache import cached_features
 from modeling_captioning import LstmCaptionerForConditionalGeneration as Lstm
-from modeling_captioning import pipeline
 from trainers import CaptionTrainer, GPCTrainer, StockCaptioner
 
 NO_DROPOUT = {"dropout": 0.0, "feature_dropout": 0.0, "embedding_dropout": 0.0}
@@ -34,10 +34,10 @@ def fits(monkeypatch):
 
 def test_features_are_the_same(make_model, shapes, fits, tmp_path, monkeypatch, caplog):
     model, files = make_model("lstm", ["a dog"]), shapes["train"]["file"][:]
-    whole = cached_features(files, model, model.attached_processor())[range(48)]
+    whole = cached_features(files, model, model.processor)[range(48)]
     monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path))
     fits(Lstm, "encode", 5)
-    torch.testing.assert_close(cached_features(files, model, model.attached_processor())[range(48)], whole)
+    torch.testing.assert_close(cached_features(files, model, model.processor)[range(48)], whole)
     assert "ran out of memory with 8 inputs at a time, and goes on with 4" in caplog.text
 
 
@@ -45,7 +45,7 @@ def test_captions_and_scores_are_the_same(captioner, tiny_model_folder, shapes, 
     files = shapes["test"]["file"][:]
     evaluate = ["evaluate", "--model", tiny_model_folder, "--data", shapes_folder, "--metrics", "cider_d"]
     captions, scores = pipeline(tiny_model_folder)(files), captioner(*evaluate).out
-    fits(Lstm, "generate", 3)
+    fits(Lstm, "write", 3)
     assert pipeline(tiny_model_folder)(files) == captions
     result = captioner(*evaluate)
     assert result.out == scores and "goes on with 2" in result.err
@@ -96,7 +96,9 @@ def test_the_update_is_the_same_though_a_backward_pass_broke_off(
         )
         if trainer_class is GPCTrainer:
             # Parts draw other random numbers, so here the samples and the rewards are fixed.
-            trainer.adapter.roll_out = lambda inputs, *_, real=trainer.adapter.roll_out: real(inputs, 0, True)
+            trainer.captioner.roll_out = lambda real=model.roll_out, **given: real(
+                **given | {"samples": 0, "greedy": True}
+            )
             trainer.baseline = type(
                 "One",
                 (),
@@ -110,12 +112,10 @@ def test_the_update_is_the_same_though_a_backward_pass_broke_off(
     torch.testing.assert_close(*weights)
 
 
-@pytest.mark.parametrize(
-    ("method", "advice"), [("encode", "--image-size"), ("forward", "--bf16"), ("generate", "beams")]
-)
+@pytest.mark.parametrize(("method", "advice"), [("encode", "--image-size"), ("forward", "--bf16"), ("write", "beams")])
 def test_at_one_input_there_is_advice(captioner, small, shapes_folder, fits, tmp_path, monkeypatch, method, advice):
     monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / "cache"))
     fits(Lstm, method, 0)
-    flags = ["--data", shapes_folder, "--output-dir", tmp_path / "model", "--eval-on-start", method == "generate"]
+    flags = ["--data", shapes_folder, "--output-dir", tmp_path / "model", "--eval-on-start", method == "write"]
     result = captioner("train", *small(), *flags)
     assert result.status == 2 and "even with one input at a time" in result.err and advice in result.err

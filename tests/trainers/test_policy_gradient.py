@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from caption_metrics import score
+from captioner.predictions.pipelines import pipeline
 from dataset_scripts.selection import with_column
-from modeling_captioning import pipeline
 from trainers import Baseline, GPCTrainingArguments
-from trainers.adapters.base import Rollouts
 from trainers.baselines import Rewards
+from trainers.rewards import Rollouts
 
 
 def flat_gradient(model, value):
@@ -38,7 +38,7 @@ def tiny_problem(make_model, make_trainer, kind, shapes, enumerate_captions):
         batch = trainer._training_examples()[0]
         with model.without_dropout():
             captions = enumerate_captions(model, batch["inputs"]["features"][0], 2, trainer.args.temperature)
-        texts = [trainer.adapter.processor.decode(list(words)) for words, _, _ in captions]
+        texts = [trainer.captioner.processor.decode(list(words)) for words, _, _ in captions]
         expected_reward = sum(p.exp() * r for (*_, p), r in zip(captions, table_reward(texts, [], {}), strict=True))
         return trainer, batch, list(zip(texts, captions, strict=True)), flat_gradient(model, expected_reward)
 
@@ -47,7 +47,9 @@ def tiny_problem(make_model, make_trainer, kind, shapes, enumerate_captions):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.4])
 @pytest.mark.parametrize(("objective", "arguments"), [("scst", {}), ("gpc", {"m_l": 2, "m_m": 1, "m_h": 1})])
-def test_the_expected_update_is_the_gradient_of_the_expected_reward(tiny_problem, objective, arguments, temperature):
+def test_the_expected_update_is_the_gradient_of_the_expected_reward(
+    tiny_problem, monkeypatch, objective, arguments, temperature
+):
     trainer, batch, captions, exact = tiny_problem(objective, temperature=temperature, **arguments)
     assert len(captions) == 7
     samples, expected = 1 + arguments.get("m_m", 0), 0
@@ -58,7 +60,7 @@ def test_the_expected_update_is_the_gradient_of_the_expected_reward(tiny_problem
         if outcomes[0][1]:
             tokens["rollout_tags"] = torch.tensor([[(*tags, 0)[:2] for _, tags, _ in outcomes]])
         rollouts = Rollouts([list(texts)], [[True] * len(texts)], tokens)
-        trainer.adapter.roll_out = lambda *_, rollouts=rollouts: rollouts
+        monkeypatch.setattr(Rollouts, "drawn", lambda *_, rollouts=rollouts: rollouts)
         torch.manual_seed(0)
         chance = math.prod(log_prob.exp().item() for _, _, log_prob in outcomes[:-1])
         expected += chance * flat_gradient(trainer.model, -trainer.compute_loss(trainer.model, batch))
@@ -75,12 +77,13 @@ def test_real_samples_average_to_that_gradient(tiny_problem, objective, temperat
     assert (estimate - exact).norm() < 0.1 * exact.norm()
 
 
-def test_a_worked_example_of_equation_13(tiny_problem):
+def test_a_worked_example_of_equation_13(tiny_problem, monkeypatch):
     trainer, batch, captions, _ = tiny_problem("gpc", m_l=1, m_m=2, m_h=1)
     trainer._training_captions = ["circle"]
     words, tags, log_prob = dict(captions)["red circle"]
     tokens = {"rollout": torch.tensor([[words]])} | ({"rollout_tags": torch.tensor([[tags]])} if tags else {})
-    trainer.adapter.roll_out = lambda *_: Rollouts([["red circle", "", "circle red", "red"]], [[True] * 4], tokens)
+    rollouts = Rollouts([["red circle", "", "circle red", "red"]], [[True] * 4], tokens)
+    monkeypatch.setattr(Rollouts, "drawn", lambda *_: rollouts)
     # The sample earns 2.0; the training caption 0.3, the further samples 0.1 and 0.0, and the greedy caption 0.9.
     advantage = 2.0 - (0.3 + 0.1 + 0.0 + 0.9) / 4
     assert trainer.compute_loss(trainer.model, batch).item() == pytest.approx(-advantage * log_prob.item(), rel=1e-5)

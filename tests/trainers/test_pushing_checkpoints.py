@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from transformers import TrainerCallback
 
-from modeling_captioning import pipeline
+from captioner.predictions.pipelines import pipeline
 from tests.paths import RELEASED
 from trainers import CaptionTrainer, CaptionTrainingArguments
 
@@ -91,7 +91,7 @@ def test_the_checkpoints_and_stage_models_of_a_released_run_go_up_without_names(
     (checkpoint / "captioner_state.json").write_text(state)
     trainer = make_trainer("run", hub_strategy="checkpoint")
     trainer.hub.stage_models = [stage]
-    trainer.hub.push(trainer.adapter, checkpoint, is_last_step=False)
+    trainer.hub.push(trainer.captioner, checkpoint, is_last_step=False)
     trainer.hub.wait()
     for name in ("last-checkpoint/captioner_state.json", "xe/training_record.json", "xe/README.md"):
         assert not re.search(rb"\.png|shapes", hub.files("user/run")[name]), name

@@ -22,13 +22,12 @@ class HostReads(TorchFunctionMode):
 @pytest.fixture
 def endless_model(make_model, kind, labelled, monkeypatch):
     """Never ends a caption, and prunes as on an accelerator."""
-    from modeling_captioning import decoding, decoding_beam_search
+    from modeling_captioning import decoding
 
     def worth_pruning(position, _, original=decoding.worth_pruning):
         return original(position, torch.device("cuda"))
 
-    for module in (decoding, decoding_beam_search):
-        monkeypatch.setattr(module, "worth_pruning", worth_pruning)
+    monkeypatch.setattr(decoding, "worth_pruning", worth_pruning)
     model = make_model(kind, labelled["train"]["captions"])
     model.word_head.bias.data[model.config.eos_token_id] = -100
     return model

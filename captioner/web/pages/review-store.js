@@ -1,5 +1,31 @@
-// What every view knows of an input: its stored captions, their revision, and one draft of what is not saved yet.
-import { PATIENCE, api, element, send } from "./review-shared.js";
+// What every view shares: the way to the server, and each input's stored captions, revision and one unsaved draft.
+// All text from the data is set through textContent and value, never as markup.
+export const byId = (id) => document.getElementById(id);
+const PATIENCE = 10000; // milliseconds
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export async function api(path, options = { signal: AbortSignal.timeout(PATIENCE) }) {
+  const response = await fetch(`api/${path}`, options).catch(() => {
+    throw new Error("The server does not answer. Start the review again if it has stopped, and try once more.");
+  });
+  if (response.ok) return response.json();
+  const { detail } = await response.json().catch(() => ({ detail: `The server answered: ${response.statusText}.` }));
+  throw Object.assign(new Error(detail), { status: response.status });
+}
+
+export function send(path, body = {}, options = {}) {
+  return api(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), ...options });
+}
+
+export function say(text, isAlarm = false) {
+  Object.assign(byId("message"), { textContent: text, className: isAlarm ? "alarm" : "faint" });
+}
 
 let log = "";
 addEventListener("status", ({ detail }) => (log = detail.log));

@@ -1,5 +1,4 @@
-import { api, byId, element, say } from "./review-shared.js";
-import { answerOf, captionRows, hasOwnWords, keepDraft, saveAnswer, skipAnswer, withDraft } from "./review-store.js";
+import { answerOf, api, byId, captionRows, element, hasOwnWords, keepDraft, saveAnswer, say, skipAnswer, withDraft } from "./review-store.js";
 import "./review-tools.js";
 
 const box = byId("new");

@@ -12,18 +12,18 @@ from PIL import Image, ImageCms
 import captioner as api
 from captioner.exports import caption as script
 from captioner.exports.checks import drawn_pictures
-from captioner.exports.consensus import agreement_graph
 from captioner.exports.decoder import decoder_graph
-from captioner.exports.graphs import decoder_parts, traced
+from captioner.exports.graphs import agreement_graph, decoder_parts, traced
 from captioner.exports.int8 import quantise_language_model
-from captioner.exports.settings import write_settings
-from modeling_captioning import pipeline
-from modeling_captioning.decoding_cider import NgramFrequencies, mean_cider
-from modeling_captioning.decoding_options import set_decoding
-from modeling_captioning.styling import learn_style
+from captioner.exports.onnx_folder import write_settings
+from captioner.predictions.pipelines import pipeline
+from modeling_captioning.confidence import NgramFrequencies, mean_cider
+from modeling_captioning.vocabulary import learn_style
 from tests.modeling_captioning.test_pictures import logo
 from tests.paths import RELEASED
-from trainers.adapters.captioner import CaptionerAdapter
+from trainers.new_words import learn_typed_words
+from trainers.preparing import prepare_for_training
+from trainers.rows import Rows
 
 DECODINGS = [
     {"num_beams": 1},
@@ -59,8 +59,7 @@ def test_each_architecture_decodes_as_the_model_does(kind, make_model, make_vlm,
         model = make_model(kind, [*rows["captions"], many_words], processor_settings=settings, logit_temperature=0.7)
         for name, weight in model.named_parameters():
             weight.data *= 1 if name.startswith("encoder") else 3  # So that captions differ.
-    adapter = CaptionerAdapter(model)
-    adapter.prepare_for(adapter.encode(with_column(rows, "tags", tags)))
+    prepare_for_training(model, Rows(with_column(rows, "tags", tags), model))
     model.save_pretrained(tmp_path / "model")
     parts = {}
 
@@ -74,7 +73,8 @@ def test_each_architecture_decodes_as_the_model_does(kind, make_model, make_vlm,
     pictures, pipe = [*shapes["test"]["file"], *drawn_pictures(2)], pipeline(model)
     for decoding in DECODINGS:
         own_parts = parts | (agreement if "consensus_samples" in decoding else {})
-        onnx.save(decoder_graph(model, own_parts, set_decoding(model, decoding), 16), tmp_path / "export/decoder.onnx")
+        model.set_decoding(decoding)
+        onnx.save(decoder_graph(model, own_parts, model.decoding(), 16), tmp_path / "export/decoder.onnx")
         pipe = pipeline(model)
         ranked = pipe(pictures, **decoding, num_return_sequences=min(2, decoding["num_beams"]), return_scores=True)
         written = list(map(script.Captioner(tmp_path / "export"), pictures))
@@ -106,10 +106,10 @@ def test_the_graph_of_consensus_gives_the_models_scores():
 def test_tokens_are_spelt_as_the_processor_spells_them(exported, make_model, tokenizer, captions, tmp_path):
     model = make_model("lstm", captions, processor_settings={"tokenizer": tokenizer.replace("typed", "word")})
     if tokenizer == "typed":
-        CaptionerAdapter(model).learn_typed_words([captions], "", None, keep_others=False)
-    processor, folder = model.attached_processor(), shutil.copytree(exported, tmp_path / "export")
+        learn_typed_words(model, "", [captions], None, keep_others=False)
+    processor, folder = model.processor, shutil.copytree(exported, tmp_path / "export")
     processor.style = learn_style(captions) if tokenizer == "word" else None
-    write_settings(CaptionerAdapter(model, processor), folder)
+    write_settings(model, folder)
     drawn = torch.randint(4, model.config.vocab_size, (50, 5), generator=torch.Generator().manual_seed(0)).tolist()
     spell, labels = script.Captioner(folder).spell, processor.labels(captions)
     possessive = processor.tokenizer.get_vocab().get("'s")
@@ -215,7 +215,7 @@ def test_an_export_that_differs_from_its_model_is_not_written(
 ):
     monkeypatch.setattr("captioner.exports.graphs.encoder_graph", lambda *_: onnx.load(exported / "encoder.onnx"))
     monkeypatch.setattr("captioner.exports.graphs.decoder_parts", lambda *_: {})
-    monkeypatch.setattr("captioner.exports.consensus.agreement_graph", lambda *_: onnx.ModelProto())
+    monkeypatch.setattr("captioner.exports.graphs.agreement_graph", lambda *_: onnx.ModelProto())
     monkeypatch.setattr("captioner.exports.decoder.decoder_graph", lambda *_: onnx.load(exported / "decoder.onnx"))
     monkeypatch.setattr(script.Captioner, "spell", lambda *_: "another caption")
     result = captioner("export", "--model", tiny_model_folder, "--output-dir", tmp_path / "export")

@@ -18,23 +18,21 @@ from PIL import Image
 from caption_cli.main import main
 from captioner import captioning
 from modeling_captioning.media import read_frames
-from modeling_captioning.model_folder import ExtraFiles
 
 COLOURS = {(255, 0, 0): "red", (0, 255, 0): "lime", (0, 0, 255): "blue"}
 
 
 class ColourNamer:
     def __init__(self):
-        self.predictor = SimpleNamespace(
-            model=None,
-            files=ExtraFiles(),
-            context_columns=(),
+        self.model = SimpleNamespace(
+            description=dict,
+            files={},
             decoding=lambda: {"num_beams": 1},
             device=torch.device("cpu"),
-            reads_features=False,
-            prompt=None,
             details=[],
+            has_frozen_features=False,
         )
+        self.processor = SimpleNamespace(context_columns=None, feature_size=None, prompt=None)
         self.batches, self.seen, self.most_alive, self.wording, self.stop_after = [], [], 0, "{}", None
 
     def preprocess(self, file):
@@ -295,11 +293,8 @@ def test_impossible_flags(flag, photos, run):
 
 def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):
     assert "this model has neither" in run("p", "--explain", "p/maps", status=2).err
-    pipe.predictor.details = ["return_attention"]
-    monkeypatch.setattr(
-        "captioner.predictions.explanations.draw_explanation",
-        lambda pipe, frames, target, **options: frames[0].save(target, "PNG"),
-    )
+    pipe.model.details = ["return_attention"]
+    monkeypatch.setattr("captioner.predictions.outputs.draw_explanation", lambda frames, result: frames[0])
     paint("p/sub/2.png", "blue")
     run("p", "--explain", "p/maps")
     drawn = sorted(Path("p/maps").glob("2-*.png"))
@@ -310,8 +305,21 @@ def test_explanations_get_names_of_their_own(pipe, run, monkeypatch):
     assert len(list(Path("p/maps").iterdir())) == 4
 
 
+def test_an_explanation_is_of_the_caption_that_was_sampled(photos, run, make_model, monkeypatch):
+    make_model("mlaic", ["a red kite", "two dogs in the park"]).save_pretrained("model")
+    drawn = []
+
+    def draw(frames, result):
+        drawn.append(result["generated_text"])
+        return Image.new("RGB", (1, 1))
+
+    monkeypatch.setattr("captioner.predictions.outputs.draw_explanation", draw)
+    lines = run("p", "--model", "model", "--do-sample", "--explain", "maps", "--json").out.splitlines()
+    assert drawn == [json.loads(line)["caption"] for line in lines] and len(set(drawn)) > 1
+
+
 def test_a_real_model_gives_the_pipelines_captions(photos, run, tiny_model_folder, gif, write_video, numbered):
-    from modeling_captioning import pipeline
+    from captioner.predictions.pipelines import pipeline
 
     Path("p/clip.gif").write_bytes(gif((1, 1), [{"rows": [[1]]}, {"rows": [[3]]}]))
     write_video("p/clip.mp4", numbered(9))

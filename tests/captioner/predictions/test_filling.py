@@ -13,7 +13,7 @@ from openpyxl.drawing.image import Image as Drawing
 from openpyxl.styles import Font
 
 import captioner as api
-from captioner.predictions.affixes import with_affixes
+from captioner.captioning import with_affixes
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import captioner
-from captioner.predictions import kept_features
+from captioner.predictions import bulk
 from modeling_captioning.modeling_base import Captioner
 
 
@@ -46,7 +46,7 @@ def test_a_file_that_changes_but_keeps_its_size_and_time_is_encoded_again(tiny_m
 @pytest.mark.parametrize("trouble", ["full", "unusable"])
 def test_captioning_goes_on_without_the_cache(tiny_model_folder, shapes, encoded, tmp_path, monkeypatch, trouble):
     if trouble == "full":
-        monkeypatch.setattr(kept_features, "_MOST_BYTES", 0)
+        monkeypatch.setattr(bulk, "_MOST_BYTES", 0)
     else:
         (tmp_path / "cache").write_text("a file is in the way")
     files = shapes["test"]["file"][:2]

@@ -24,7 +24,7 @@ from caption_cli.main import main
 from captioner import captioning
 from captioner.predictions import filling
 from dataset_scripts.readers import marks
-from dataset_scripts.readers.table_marks import add_table_marks
+from dataset_scripts.readers.marks import add_table_marks
 from tests.captioner.predictions.test_caption_command import ColourNamer, paint, rows
 
 PICTURES = [f"{number}.png" for number in range(5)]

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from captioner.predictions.files import write_predictions
-from captioner.predictions.marking import marked
-from captioner.predictions.reading import read_predictions
+from captioner.predictions.outputs import Written
+from captioner.predictions.reading import read_predictions, write_predictions
 from captioner.predictions.tables import open_table
 from captioner.predictions.user_files import UserFile
 from dataset_scripts.readers.annotations import read_annotations
-from dataset_scripts.tables.formulas import text_cell, unguarded
+from dataset_scripts.tables.table import text_cell, unguarded
 
 TRUE = {"a.jpg": "a dog runs on grass", "b.jpg": "two cats sleep in bed"}
 GENERATED = {"a.jpg": "a dog sits on sand", "b.jpg": "two cats play in snow"}  # Three of five words: ROUGE-L 60.
@@ -67,7 +66,7 @@ def test_turkish_case(score, flags):
 
 
 def test_a_turkish_model_writes_turkish_lower_case(make_model):
-    processor = make_model("lstm", ["Irmak kıyısında İki kız"]).attached_processor()
+    processor = make_model("lstm", ["Irmak kıyısında İki kız"]).processor
     assert {"ırmak", "iki"} <= processor.tokenizer.get_vocab().keys()
 
 
@@ -87,11 +86,11 @@ def test_a_table_of_captions_is_read_back_as_predictions_and_as_data(tmp_path_fa
     captions = st.lists(CAPTIONS, min_size=count or 1, max_size=count or 1)
     written = {file: [f"{text} {file[0]}" for text in data.draw(captions)] for file in files}
     path = tmp_path_factory.mktemp("tables") / f"captions.{kind}"
-    table = open_table(UserFile(path), count, resume=False, overwrite=False)
+    table = open_table(UserFile(path), count, confidence=False, resume=False)
     for file, texts in written.items():
         candidates = [{"caption": text, "score": -1.5} for text in texts]
         record = {**candidates[0], "candidates": candidates} if count else {"caption": texts[0]}
-        table.write(marked({"file": file, **record}, model="0" * 12))
+        table.write(Written({"file": file, **record}, model="0" * 12))
     assert read_predictions(path) == [(file, texts[0]) for file, texts in written.items()]
     assert {item.id: item.model_captions for item in read_annotations(path).splits["train"]} == written
 

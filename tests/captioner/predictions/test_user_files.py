@@ -2,8 +2,8 @@
 
 import pytest
 
-from captioner.predictions.files import write_predictions
 from captioner.predictions.outputs import sidecar_text, write_sidecar
+from captioner.predictions.reading import write_predictions
 from captioner.predictions.user_files import ChangedError, UserFile
 from dataset_scripts.readers.marks import Mark
 

@@ -9,8 +9,9 @@ from PIL import Image
 from caption_metrics import score
 from captioner.reports.answers import answers
 from captioner.reports.charts import _kept_epoch
-from captioner.reports.findings import Findings
-from captioner.reports.statistics import estimate
+from captioner.reports.findings import Findings, estimate
+from captioner.reports.page import _worst_and_best
+from captioner.reports.tables import shown
 from captioner.studies.folder import StudyFolder
 from captioner.studies.grid import Cell
 from tests.paths import RELEASED
@@ -39,6 +40,8 @@ def test_the_page_alone_shows_everything_and_text_stays_text(report, browser, ho
     assert texts("h1 + #answer p")[0].startswith("Going from 1 caption per input to 2 buys")
     assert texts("#decoding") == ["beam 3, length penalty 0.7"]
     assert hostile in texts(".reference") and all(name.startswith('="><u>') for name in texts(".id"))
+    label, caption = (browser.find_element("css selector", name).rect for name in (".by span", ".caption"))
+    assert label["y"] + label["height"] <= caption["y"] + 1
     assert not texts("script, u, i, link, iframe") and {"Best", "Worst"} <= set(texts("h3"))
     pictures = browser.find_elements("css selector", "img")
     assert len(texts("img.chart")) == 4 and len(pictures) >= 12
@@ -104,8 +107,27 @@ def test_the_answer_is_what_the_scores_say():
     }
     first, second, scope, same = answers(Findings("data", "test", "ptb", {"references": references}, outcomes))
     assert first.startswith("Going from 1 caption per input to 5 buys +600.0") and "+150.0 for each added" in first
+    assert first.endswith("This rests on 30 test inputs and 1 seed, which is too little to rely on.")
     assert "GPC does not clearly differ from XE: +33.3" in second
     assert "holds for 10 training inputs" in scope and "GPC never beat its start, so it is the same model" in same
+
+
+def test_one_input_is_singular():
+    result = {"captions": ["a dog"], "validation": 1.0, "inputs": 1, "training_captions": 1, "step": 1}
+    text = " ".join(answers(Findings("data", "test", "ptb", {"references": [["a dog"]]}, {Cell("xe", 1, 1): result})))
+    assert "1 test input and" in text and "1 training input." in text
+
+
+def test_small_numbers_have_no_exponent():
+    assert shown(2.1234e-05, "Learning rate") == shown(2.1234e-05, "Gradient's variance") == "0.0000212"
+    assert shown(2.1234e-05, "BLEU-4") == "0.0"
+
+
+def test_a_perfect_caption_is_never_among_the_worst():
+    references, scores = [["A dog."], ["A cat."], ["A cow."], ["A hen."]], np.array([500.0, 400.0, 0.0, 450.0])
+    found = _worst_and_best(scores, ["a dog", "a cat", "a pig", "a hen"], references)
+    assert found == {"Worst": [2], "Best": [0, 3]}
+    assert _worst_and_best(scores, ["a dog", "a cat", "a cow", "a hen"], references)["Worst"] == []
 
 
 def test_a_single_run_with_and_without_its_data(captioner, shapes_folder, small, tmp_path):

@@ -13,13 +13,14 @@ import transformers
 from PIL import Image
 
 import captioner as api
-from captioner.web.options import ServeOptions
+from captioner.web import ServeOptions
 from captioner.web.serving import serving_app
 from modeling_captioning import bundled
-from modeling_captioning.context import context_text, facts_in_text, with_slots, with_slots_filled
+from modeling_captioning.words import context_text, facts_in_text, with_slots, with_slots_filled
 from tests.captioner.web.test_chat_api import client_of, data_url, messages
 from tests.modeling_captioning.test_vlm import log_probability
-from trainers.adapting import adapter_for
+from trainers.loading import as_captioner
+from trainers.rows import Rows
 
 COLOURS = ["red", "green", ""]
 BARN_FACTS = ["wood", "state", "size"]
@@ -63,7 +64,7 @@ def model(table, stock_folder):
 
 def test_facts_are_read_as_a_longer_prompt_is_by_the_published_model_whatever_their_batch(make_vlm, smolvlm, shapes):
     adapter, picture = (
-        adapter_for(make_vlm(untouched=True, prompt="Name it."), None),
+        as_captioner(make_vlm(untouched=True, prompt="Name it."), None),
         Image.open(shapes["test"][0]["file"]),
     )
     adapter.use_context(["a", "b"])
@@ -73,7 +74,7 @@ def test_facts_are_read_as_a_longer_prompt_is_by_the_published_model_whatever_th
     )
     facts, texts = [{"a": "box\n b: box", "b": 7.0}, {"a": None, "b": "x"}], [" a: box b: box\nb: 7\n", " b: x\n"]
     ours = adapter.processor(images=[picture] * 2, captions=["a red circle"] * 2, context=facts)
-    found = adapter.model(rollout=ours.pop("labels")[:, None], **ours).log_probs
+    found = adapter(rollout=ours.pop("labels")[:, None], **ours).log_probs
     for text, log_prob in zip(texts, found, strict=True):
         content = [{"type": "image", "image": picture.convert("RGB")}, {"type": "text", "text": text + "Name it."}]
         theirs = processor.apply_chat_template(
@@ -84,9 +85,9 @@ def test_facts_are_read_as_a_longer_prompt_is_by_the_published_model_whatever_th
             return_tensors="pt",
         )
         labels = adapter.processor(captions="a red circle")["labels"][0]
-        expected = log_probability(published, theirs, labels, adapter.model.config.banned_token_ids)
+        expected = log_probability(published, theirs, labels, adapter.config.banned_token_ids)
         assert log_prob.item() == pytest.approx(expected.item(), abs=0.02)
-    special = set(adapter.model.config.special_token_ids)
+    special = set(adapter.config.special_token_ids)
     assert not special & set(adapter.processor.context_ids({"a": "<end_of_utterance>", "b": "<image>"}))
 
 
@@ -135,8 +136,8 @@ def test_only_a_column_that_is_really_copied_becomes_a_slot(barns):
 
 def test_the_ban_on_repeats_allows_a_fact_that_is_used_twice(barns):
     pipe, rows = barns
-    ban = transformers.NoRepeatNGramLogitsProcessor(pipe.predictor.decoding()["no_repeat_ngram_size"])
-    for (tokens,) in adapter_for(pipe.model, None).encode(rows).labels:
+    ban = transformers.NoRepeatNGramLogitsProcessor(pipe.model.decoding()["no_repeat_ngram_size"])
+    for (tokens,) in Rows(rows, pipe.model).labels:
         for step, token in enumerate(tokens[1:], 1):
             assert ban(torch.tensor([tokens[:step]]), torch.zeros(1, pipe.model.config.vocab_size))[0, token] == 0
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import captioner as api
-from captioner.runs import cross_validation, validation_inputs
+from captioner.runs import folds, validation_inputs
+from captioner.runs.starts import stock
 from modeling_captioning.confidence import USUAL_SLOPE
 from tests.flags import resolved
 from tests.paths import PROGRAMS
 from trainers import CaptionTrainer
-from trainers.adapters.stock import machine
 
 FORM = "zq7x_style, (No. 500) ^_^"
 ONE_CAPTION = ["--caption-column", "caption", "--learning-rate", 0.02]
@@ -35,7 +35,7 @@ def test_the_bare_command_learns_a_form_to_the_letter(smolvlm, captioner, folder
     given = {"data": data, "caption_column": "caption"}
     assert api.evaluate(**given, model=model, metrics="rouge_l")["diagnostics"]["exact_match"] == 100
     # Twelve inputs give only a ranking, so nothing was sampled to fit its curve.
-    assert api.pipeline(model).predictor.calibration().line.tolist() == [USUAL_SLOPE, 0]
+    assert api.pipeline(model).model.calibration().line.tolist() == [USUAL_SLOPE, 0]
     api.evaluate(**given, model=model, calibrate=True)
     assert all(0 < one["confidence"] <= 1 for one in api.caption(shapes["test"], model=model, confidence=True))
     card = (model / "README.md").read_text()
@@ -52,7 +52,7 @@ def test_two_of_the_four_folds_are_enough_for_many_inputs(smolvlm, folder_of, tm
         return train(self, *args, **kwargs)
 
     monkeypatch.setattr(CaptionTrainer, "train", noting)
-    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 1)
+    monkeypatch.setattr(folds, "best_step", lambda *_, **__: 1)
     api.train(data, tmp_path / "model", model="vlm", max_steps=1, max_caption_length=3)
     (first, first_out), (second, second_out), (final, _) = trained
     assert first | first_out == second | second_out == final and len(final) == 16
@@ -85,7 +85,7 @@ def test_a_stopped_run_ends_with_the_same_weights(smolvlm, folder_of, tmp_path, 
         return step(*args, **kwargs)
 
     monkeypatch.setattr(CaptionTrainer, "training_step", counted_step)
-    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 4)
+    monkeypatch.setattr(folds, "best_step", lambda *_, **__: 4)
     api.train(data, tmp_path / "unbroken", model="vlm", **QUICK)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
@@ -156,7 +156,7 @@ def test_an_answer_that_is_cut_ends_on_a_whole_sentence_and_is_counted(
 )
 def test_another_chat_model_gets_what_fits_the_machine(smolvlm, monkeypatch, bytes_for_a_weight, expected):
     weights = api.pipeline(smolvlm).model.num_parameters()
-    monkeypatch.setattr(machine, "memory_of", lambda _: bytes_for_a_weight * weights)
+    monkeypatch.setattr(stock, "memory_of", lambda _: bytes_for_a_weight * weights)
     settings = resolved(init=smolvlm)
     assert (settings.lora_rank, settings.frozen_weights) == expected
     assert settings.image_processor == {"do_image_splitting": False}

@@ -7,7 +7,8 @@ import signal
 import pytest
 
 import captioner as api
-from captioner.runs import cross_validation, stage_runner
+from captioner.runs import folds, run
+from captioner.runs.scored_inputs import OutOfFold
 from tests.flags import resolved
 from trainers import CaptionTrainer
 
@@ -106,7 +107,7 @@ def test_no_step_is_repeated_after_ctrl_c_or_a_failed_save(bundle, folder_of, tm
     data, settings = folder_of("photos", range(16), old_brand), {"max_steps": 4, "learning_rate": 0.02}
     (bare := folder_of("bare", range(16, 24))).joinpath("captions.jsonl").unlink()
     steps, labellings, stops = [], [], set()
-    step, label = CaptionTrainer.training_step, stage_runner.label_surest
+    step, label = CaptionTrainer.training_step, run.label_surest
 
     def counted_step(*args, **kwargs):
         steps.append(1)
@@ -115,8 +116,8 @@ def test_no_step_is_repeated_after_ctrl_c_or_a_failed_save(bundle, folder_of, tm
         return step(*args, **kwargs)
 
     monkeypatch.setattr(CaptionTrainer, "training_step", counted_step)
-    monkeypatch.setattr(stage_runner, "label_surest", lambda *args: labellings.append(1) or label(*args))
-    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 4)
+    monkeypatch.setattr(run, "label_surest", lambda *args: labellings.append(1) or label(*args))
+    monkeypatch.setattr(folds, "best_step", lambda *_, **__: 4)
     api.train([data, bare], tmp_path / "unbroken", **settings)
     assert (len(steps), len(labellings)) == (40, 5)
 
@@ -125,7 +126,7 @@ def test_no_step_is_repeated_after_ctrl_c_or_a_failed_save(bundle, folder_of, tm
         with pytest.raises(KeyboardInterrupt):
             api.train([data, bare], tmp_path / "broken", **settings)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
-        patch.setattr(stage_runner.OutOfFold, "save", lambda *_: os.stat(tmp_path / "no such file"))  # noqa: PTH116
+        patch.setattr(OutOfFold, "save", lambda *_: os.stat(tmp_path / "no such file"))  # noqa: PTH116
         api.train([data, bare], tmp_path / "broken", **settings)
     api.train([data, bare], tmp_path / "broken", **settings)
     assert (len(steps), len(labellings)) == (80, 10)

@@ -10,11 +10,9 @@ from PIL import Image
 
 import captioner as api
 from captioner.exports import caption as script
-from captioner.runs import cross_validation
-from modeling_captioning import bundled, modeling_vlm
-from modeling_captioning.decoding_options import set_decoding
+from captioner.runs import folds
+from modeling_captioning import Captioner, bundled, modeling_vlm
 from modeling_captioning.words import split_words
-from trainers.adapters.captioner import CaptionerAdapter
 from trainers.likely_words import WordLessons
 
 KEEP_LAST = {"max_steps": 3, "keep_best_model": False, "objective": "xe"}
@@ -47,13 +45,13 @@ def test_the_gate_adds_bayes_factors_until_a_word_is_written_and_training_never_
     model, words = pipe.model, pipe.model.likely_words
     features = model.encode(**pipe.processor(images=shapes["test"]["file"][:2]))
     expected = torch.zeros(2, model.config.vocab_size)
-    factors = words.logits(model.word_features(features)).sigmoid() / words.frequency
+    factors = words.logits(model.word_features({"features": features})).sigmoid() / words.frequency
     for token, word in zip(words.first_tokens, words.word_of_first_token, strict=True):
         assert words.words[word].startswith(pipe.processor.decode([token]).strip())
         expected[:, token] = words.gate_weight * factors[:, word].log()
     assert expected.abs().max() > 0.05
 
-    gated, plain = (model.start_from(None, None, features, None, gated=flag) for flag in (True, False))
+    gated, plain = (model.start_from({"features": features}, gated=flag) for flag in (True, False))
     for token in (model.config.bos_token_id, int(words.first_tokens[0]), int(words.first_tokens[1])):
         expected[:, token] = 0
         (raised, _, gated), (usual, _, plain) = (model.step(one, torch.tensor([token] * 2)) for one in (gated, plain))
@@ -70,7 +68,7 @@ def test_the_bonus_ranks_beams_by_the_evidence_for_their_words(models, shapes, s
     search = {"num_beams": 6, "num_return_sequences": 6, "consensus_samples": 0, "return_dict_in_generate": True}
     plain, ranked = (model.generate(features=features, likely_word_bonus=bonus, **search) for bonus in (0.0, 50.0))
     word_of = dict(zip(words.first_tokens.tolist(), words.word_of_first_token.tolist(), strict=True))
-    evidence = words.evidence(model.word_features(features)).repeat_interleave(6, 0)
+    evidence = words.evidence(model.word_features({"features": features})).repeat_interleave(6, 0)
     gains = [
         sum(float(own[word_of[token]]) for token in word_of.keys() & set(tokens))
         for own, tokens in zip(evidence, plain.sequences.tolist(), strict=True)
@@ -97,7 +95,7 @@ def test_explain_draws_them_and_a_folder_without_them_is_refused(models, caption
 @pytest.mark.parametrize("start", ["bundled-start", "vlm-start"])
 def test_an_export_has_them_for_pictures_and_clips(models, shapes, clip, tmp_path, start):
     pipe = api.pipeline(models / start)
-    set_decoding(pipe.model, {"num_beams": 6, "consensus_samples": 0, "likely_word_bonus": 50.0})
+    pipe.model.set_decoding({"num_beams": 6, "consensus_samples": 0, "likely_word_bonus": 50.0})
     pipe.model.save_pretrained(tmp_path / "model")
     api.export(tmp_path / "export", model=tmp_path / "model")
     pipe, exported = api.pipeline(tmp_path / "model"), script.Captioner(tmp_path / "export")
@@ -126,11 +124,13 @@ def test_smolvlm_reads_a_clips_middle_frame_and_its_likely_words_come_from_all(m
     whole, apart = model.encode(frames).float(), model.encode(frames[0]).float()
     size = model.config.feature_size
     assert len(apart) == 8 and torch.allclose(whole[0, :, :size], apart[4, :, :size], atol=1e-2)
-    torch.testing.assert_close(model.word_features(whole)[0], model.word_features(apart).mean(0), atol=1e-2, rtol=0)
+    torch.testing.assert_close(
+        model.word_features({"features": whole})[0], model.word_features({"features": apart}).mean(0), atol=1e-2, rtol=0
+    )
 
 
 def test_each_fold_fits_its_own_after_validating_the_start(bundle, own_data, tmp_path, monkeypatch):
-    numbers, events, fit, caption = iter(range(16)), [], WordLessons.fit, CaptionerAdapter.caption
+    numbers, events, fit, caption = iter(range(16)), [], WordLessons.fit, Captioner.caption
 
     def fit_and_note(self, files, *others):
         fitted = fit(self, files, *others)
@@ -142,8 +142,8 @@ def test_each_fold_fits_its_own_after_validating_the_start(bundle, own_data, tmp
         return caption(self, inputs)
 
     monkeypatch.setattr(WordLessons, "fit", fit_and_note)
-    monkeypatch.setattr(CaptionerAdapter, "caption", caption_and_note)
-    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 2)
+    monkeypatch.setattr(Captioner, "caption", caption_and_note)
+    monkeypatch.setattr(folds, "best_step", lambda *_, **__: 2)
     data = own_data(lambda text: f"Look: {text} x{next(numbers)}", count=16)
     api.train(data, tmp_path / "model", folds=2, max_steps=2, eval_steps=2)
     before, first, after, before_again, second, after_again, final = events
@@ -152,7 +152,7 @@ def test_each_fold_fits_its_own_after_validating_the_start(bundle, own_data, tmp
 
 
 def test_a_run_that_keeps_its_start_has_none(bundle, own_data, tmp_path, monkeypatch):
-    monkeypatch.setattr(cross_validation, "_best_step", lambda *_, **__: 0)
+    monkeypatch.setattr(folds, "best_step", lambda *_, **__: 0)
     api.train(own_data(str, count=12), tmp_path / "model", folds=2, max_steps=2)
     assert api.pipeline(tmp_path / "model").model.likely_words is None
 

@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset, DatasetDict
 
 from captioner.runs import run
-from captioner.runs.caption_traits import follows_form, holds_codes, overlap_as_typed
+from captioner.runs.traits import follows_form, holds_codes, overlap_as_typed
 from modeling_captioning import bundled
 from tests.flags import resolved
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import captioner
-from captioner.runs.repeats import ban_repeats, longest_repeat
-from trainers.adapting import adapter_for
+from captioner.runs.wording import ban_repeats, longest_repeat
+from trainers.loading import as_captioner
 
 
 @given(st.text("abc", max_size=20))
@@ -19,7 +19,7 @@ def test_the_longest_repeat_is_that_of_an_exhaustive_search(text):
 def test_the_ban_allows_the_one_caption_that_repeats_most(make_model, count, length):
     captions = [" ".join(f"w{row % 7}x{place}" for place in range(length)) for row in range(count)]
     captions[-1] += " " + " ".join(captions[-1].split()[:9])
-    adapter = adapter_for(make_model("lstm", captions), None)
+    adapter = as_captioner(make_model("lstm", captions), None)
     ban_repeats(adapter, captions)
     assert adapter.decoding()["no_repeat_ngram_size"] == 10
 
@@ -28,4 +28,4 @@ def test_the_model_keeps_it_unless_the_user_names_one(smolvlm, folder_of, tmp_pa
     data, quick = folder_of("photos", range(8), lambda _: "a red circle"), {"model": "vlm", "max_steps": 1, "folds": 1}
     for size, decoding in [(6, {}), (0, {"no_repeat_ngram_size": 0})]:
         captioner.train(data, tmp_path / str(size), decoding=decoding, **quick)
-        assert captioner.pipeline(tmp_path / str(size)).predictor.decoding()["no_repeat_ngram_size"] == size
+        assert captioner.pipeline(tmp_path / str(size)).model.decoding()["no_repeat_ngram_size"] == size

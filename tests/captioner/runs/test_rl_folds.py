@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 
 import captioner
-from captioner.runs import choice, rl_cross_validation
-from captioner.runs.rl_cross_validation import harm_done
+from captioner.runs import folds
+from captioner.runs.folds import harm_done
 from trainers import GPCTrainer
 from trainers.rewards import shared_among_inputs
 
@@ -20,8 +20,8 @@ NOISY_LOSS = np.array([5, -5] * 8) - 0.1  # For each input. Half of the folds ca
 def run(bundle, folder_of, tmp_path, monkeypatch):
     """Trains, with each fold's verdict on RL fixed. Gives the inputs of each step of RL that was taken."""
     data, steps, step = folder_of("photos", range(16)), [], GPCTrainer.training_step
-    monkeypatch.setattr("captioner.runs.cross_validation._best_step", lambda *_, **__: 4)
-    monkeypatch.setattr(choice, "_gains_from_rl", lambda *_: True)
+    monkeypatch.setattr("captioner.runs.folds.best_step", lambda *_, **__: 4)
+    monkeypatch.setattr("captioner.runs.starts.bundled._gains_from_rl", lambda *_: True)
 
     def train(name, gain, harm="", fails_at=None, **settings):
         def counted_step(trainer, *args, **kwargs):
@@ -37,8 +37,8 @@ def run(bundle, folder_of, tmp_path, monkeypatch):
 
         scored, steps[:] = [], []
         monkeypatch.setattr(GPCTrainer, "training_step", counted_step)
-        monkeypatch.setattr(rl_cross_validation, "merits_of", merits_of)
-        monkeypatch.setattr(rl_cross_validation, "harm_done", lambda *_: harm)
+        monkeypatch.setattr(folds, "merits_of", merits_of)
+        monkeypatch.setattr(folds, "harm_done", lambda *_: harm)
         return captioner.train(data, tmp_path / name, **QUICK, **settings), list(steps)
 
     train.data = data

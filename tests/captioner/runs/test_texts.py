@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import captioner as package
-from dataset_scripts.texts import load_texts
-from trainers.text import bridge
-from trainers.text.bridge import TextBridge
+from dataset_scripts.loading import load_texts
+from trainers import text_bridge as bridge
+from trainers.text_bridge import TextBridge
 
 SENTENCES = ['A dog, wet and "happy", runs.', "Two cats sleep"]
 

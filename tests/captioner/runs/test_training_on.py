@@ -9,13 +9,13 @@ from datasets import DatasetDict
 
 import captioner as package
 from caption_common.options import flag, options_of
-from captioner.runs.cross_validation import _best_step
+from captioner.runs.folds import best_step
 from captioner.runs.settings import Settings
-from captioner.runs.start import load_start
 from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.selection import folds_of, with_column
 from modeling_captioning import LstmCaptionerForConditionalGeneration
-from tests.flags import resolved
+from modeling_captioning.model_folder import BRIDGE_NAME
+from tests.flags import bundled_start, resolved
 from tests.paths import PROGRAMS
 
 QUICK = ["--max-steps", 40, "--learning-rate", 0.02]
@@ -106,11 +106,11 @@ def test_the_help_is_short_and_help_all_has_every_flag(captioner):
 
 
 def test_a_new_word_starts_as_the_word_nearest_in_the_text_tower(bundle, monkeypatch):
-    adapter = load_start("bundled", resolved(init="bundled"))
-    model, bridge, known = adapter.model, adapter.text_bridge(), adapter.processor.tokenizer.get_vocab()
+    adapter = bundled_start()
+    model, bridge, known = adapter, adapter.files.get(BRIDGE_NAME), adapter.processor.tokenizer.get_vocab()
     before = model.word_head.weight.detach().clone()
     like_red = bridge.centre + bridge.directions[known["red"]]
-    monkeypatch.setattr("trainers.text.new_words.word_vectors", lambda _, words: like_red[None])
+    monkeypatch.setattr("trainers.new_words.word_vectors", lambda _, words: like_red[None])
     adapter.learn_words([["a crimson circle"]], "any", 2)
     assert adapter.processor.tokenizer.get_vocab() == known
     adapter.learn_words([["a crimson circle"]], "any", None)
@@ -122,7 +122,7 @@ def test_a_new_word_starts_as_the_word_nearest_in_the_text_tower(bundle, monkeyp
 @pytest.mark.parametrize(("gains", "step"), [([9, -8, 9, -8], 0), ([3, 2, 3, 2], 10), ([0, 0, 0, 0], 0)])
 def test_only_a_clear_gain_leaves_the_start(gains, step):
     start = np.array([50.0, 60, 70, 80])
-    assert _best_step({0: start, 10: start + gains, 20: start - 1}) == step
+    assert best_step({0: start, 10: start + gains, 20: start - 1}) == step
 
 
 def test_folds_share_out_all_rows_and_keep_groups_whole(shapes):

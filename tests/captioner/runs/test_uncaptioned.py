@@ -8,14 +8,11 @@ import torch
 
 import captioner as api
 from caption_metrics import score
-from captioner.runs.teacher import most_agreeing, teacher_captions
-from captioner.runs.uncaptioned import save_labels
-from dataset_scripts.model_captions import model_captions
+from captioner.runs.uncaptioned import most_agreeing, save_labels, teacher_captions
 from dataset_scripts.readers.caption_log import log_line
+from dataset_scripts.schema import model_captions
 from trainers import RLOOTrainer, RLOOTrainingArguments
-from trainers.adapters.captioner import CaptionerAdapter
-from trainers.class_captions import Lenders
-from trainers.self_labelling import label_surest
+from trainers.self_labelling import Lenders, label_surest
 
 
 @pytest.fixture
@@ -39,14 +36,14 @@ def stages(folder):
 
 
 def test_no_fold_is_taught_by_a_model_that_has_seen_it(bundle, photos, tmp_path, monkeypatch):
-    from captioner.runs import cross_validation, stage_runner
+    from captioner.runs import run, stage
 
     (folder, names), events = photos(24, 16), []
     (folder / "broken.png").write_text("not a picture")
-    label, use = stage_runner.label_surest, cross_validation.CrossValidation.use_model_of
-    monkeypatch.setattr(stage_runner, "label_surest", lambda *args: (events.append("label"), label(*args))[1])
+    label, use = run.label_surest, stage.Stage._use_model_of
+    monkeypatch.setattr(run, "label_surest", lambda *args: (events.append("label"), label(*args))[1])
     monkeypatch.setattr(
-        cross_validation.CrossValidation, "use_model_of", lambda own, fold: (events.append(fold), use(own, fold))
+        stage.Stage, "_use_model_of", lambda own, fold, step: (events.append(fold), use(own, fold, step))
     )
     result = api.train(folder, tmp_path / "model", max_steps=4)
     assert events[:9] == ["label", 0, "label", 1, "label", 2, "label", 3, "label"]
@@ -63,7 +60,7 @@ def test_no_fold_is_taught_by_a_model_that_has_seen_it(bundle, photos, tmp_path,
 
 
 def test_chosen_samples_are_truer_than_the_models_own_captions(bundle, many_shapes):
-    adapter, train = CaptionerAdapter(api.pipeline().model), many_shapes["train"]
+    adapter, train = api.pipeline().model, many_shapes["train"]
     captioned, bare = train.select(range(60)), train.select(range(60, 120))
     rows, chosen = label_surest(adapter, bare, captioned)
     inputs = bare.select(rows)

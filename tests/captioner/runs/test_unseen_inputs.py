@@ -10,10 +10,11 @@ from PIL import Image
 
 import captioner as api
 from caption_metrics import score
-from captioner.runs import stage_runner
-from dataset_scripts.readers import credits
+from captioner.runs.stage import Stage
 from dataset_scripts.readers.caption_log import log_line
-from trainers.adapting import adapter_for
+from dataset_scripts.readers.format import _OFFICIAL_SIZES
+from trainers.loading import as_captioner
+from trainers.preparing import seen_by
 
 QUICK = {"max_steps": 24, "learning_rate": 0.02}
 
@@ -66,7 +67,7 @@ def test_copies_change_neither_the_score_nor_the_weights(trained, folder_of, tmp
 def test_copies_with_captions_of_their_own_share_a_fold(bundle, folder_of, tmp_path, monkeypatch):
     data, rounds = folder_of("photos", range(12)), []
     add_copies(data, data, 12, resized=True, reword=str.upper)
-    monkeypatch.setattr(stage_runner.CrossValidation, "_fold_folder", lambda own, _: rounds.append(own) or 1 / 0)
+    monkeypatch.setattr(Stage, "_fold_folder", lambda own, _: rounds.append(own) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         api.train(data, tmp_path / "model")
     for fold in rounds[0].folds:
@@ -143,7 +144,7 @@ def test_copies_leave_the_validation_and_test_splits(captioner, small, leaky_sha
 
 
 def test_an_official_split_stays_whole(tiny_model_folder, leaky_shapes, monkeypatch):
-    monkeypatch.setitem(credits._OFFICIAL_SIZES, "leaky", (8,))
+    monkeypatch.setitem(_OFFICIAL_SIZES, "leaky", (8,))
     scores = api.evaluate(leaky_shapes, model=tiny_model_folder, metrics="cider_d")
     assert (scores["count"], scores["seen_inputs_included"]) == (8, 3) and "seen inputs included: 3" in str(scores)
 
@@ -173,7 +174,7 @@ def test_pictures_of_a_table_beside_the_data_are_never_self_labelled(bundle, man
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_a_self_labelling_round_counts_only_if_it_is_kept(bundle, folder_of, tmp_path, monkeypatch, is_kept):
     steps = iter([4, 4 * is_kept])
-    monkeypatch.setattr("captioner.runs.cross_validation._best_step", lambda *_, **__: next(steps))
+    monkeypatch.setattr("captioner.runs.folds.best_step", lambda *_, **__: next(steps))
     data, bare = folder_of("photos", range(16), ring), folder_of("bare", range(16, 26), ring)
     for picture in bare.glob("*.png"):
         shutil.copy(picture, data)
@@ -210,4 +211,4 @@ def test_the_model_folder_names_no_input_and_states_its_terms(trained):
     model, _ = trained
     assert not any(b"train-00" in file.read_bytes() for file in model.iterdir())
     assert record(model)["stages"][0]["data"]["name"] is None
-    assert "CC BY 4.0" in (model / "README.md").read_text() and len(adapter_for(model).seen().prints) >= 24
+    assert "CC BY 4.0" in (model / "README.md").read_text() and len(seen_by(as_captioner(model)).prints) >= 24

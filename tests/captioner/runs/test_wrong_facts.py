@@ -13,11 +13,11 @@ import torch
 
 import captioner as api
 from caption_metrics import Facts, score
-from captioner.runs.cross_validation import merits_of
+from captioner.runs.folds import merits_of
 from captioner.runs.verdict import whether_copying_does_as_well, whether_it_helped
 from modeling_captioning.confidence import Signals, Spread
-from trainers.adapting import adapter_for
 from trainers.calibration import Trial, fit_calibration
+from trainers.loading import as_captioner
 from trainers.validation import Validation
 
 QUICK = {"max_steps": 24, "learning_rate": 0.02}
@@ -132,7 +132,7 @@ def test_filling_counts_the_captions_that_contradict_their_row(has_titles, train
 
 
 def copied_by_hand(model, train, validation):
-    adapter = adapter_for(model)
+    adapter = as_captioner(model)
     known, new = (adapter.embed(rows["file"][:]).numpy() for rows in (train, validation))
     known, new = known - known.mean(0), new - known.mean(0)
     cosines = [[one @ other / np.linalg.norm(one) / np.linalg.norm(other) for other in known] for one in new]

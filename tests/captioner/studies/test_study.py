@@ -7,10 +7,12 @@ import pytest
 from captioner.studies import experiment
 from captioner.studies.folder import Run, StudyFolder
 from captioner.studies.grid import Cell, lay_out
-from captioner.studies.schedule import work_through
 from dataset_scripts.fingerprints import fingerprints_of, has_copy_in
 from tests.flags import overridden
-from trainers.adapting import adapter_for
+from trainers.loading import as_captioner
+from trainers.preparing import seen_by
+
+pytestmark = pytest.mark.usefixtures("short_timing")
 
 ONE = ["--captions", 1, "--seeds", 1, "--trials", 1, "--noise-batches", 0]
 
@@ -55,7 +57,8 @@ def test_a_cell_is_what_the_plain_commands_give(finished_study, captioner, small
     flags += ["--objective", "gpc"]
     assert captioner("train", "--data", data, "--output-dir", tmp_path / "m", *small(), *flags).status == 0
     assert (tmp_path / "m/model.safetensors").read_bytes() == (folder.model(run) / "model.safetensors").read_bytes()
-    captioner("evaluate", "--model", tmp_path / "m", "--data", data, "--write-predictions", tmp_path / "p.json")
+    written = ["--write-predictions", tmp_path / "p.json", "--metrics", "cider_d"]
+    captioner("evaluate", "--model", tmp_path / "m", "--data", data, *written)
     assert folder.result(run)["captions"] == [row["caption"] for row in json.loads((tmp_path / "p.json").read_text())]
 
 
@@ -79,7 +82,7 @@ def test_the_budget_is_equal(finished_study):
 def test_a_stopped_study_resumes_and_can_grow(study, trained, tmp_path):
     estimate = study(*ONE, "--estimate")
     assert (
-        "4 runs are left" in estimate.out
+        "4 cells, and 4 runs left" in estimate.out
         and " min" in estimate.out
         and not trained
         and not (tmp_path / "study").exists()
@@ -87,7 +90,7 @@ def test_a_stopped_study_resumes_and_can_grow(study, trained, tmp_path):
     trained.fails["re-1_gpc_seed-1"] = KeyboardInterrupt
     assert study(*ONE).status == 130
     trained.fails.clear()
-    assert "1 runs are left" in study(*ONE).err
+    assert "1 run left" in study(*ONE).err
     assert study(*ONE, "--objectives", "rloo", "no-baseline").status == 0
     names = ["xe", "leave-one-out", "scst", "gpc", "gpc", "no-baseline"]
     assert trained == [f"re-1_{name}_seed-1" for name in names]
@@ -146,7 +149,7 @@ def test_data_without_splits_is_scored_on_inputs_that_no_cell_saw(study, shapes_
     assert "split: held-out" in study(*ONE, "--objectives", "xe", data=data).out
     scored = StudyFolder(tmp_path / "study").scored_inputs()["ids"]
     record = record_in(tmp_path / "study/cells/re-1_xe_seed-1/model")
-    seen = adapter_for(tmp_path / "study/cells/re-1_xe_seed-1/model").seen()
+    seen = seen_by(as_captioner(tmp_path / "study/cells/re-1_xe_seed-1/model"))
     assert not has_copy_in(fingerprints_of([str(data / name) for name in scored]), seen.prints).any()
     assert len(scored) + record["run"]["held_out"] + record["stages"][0]["data"]["inputs"] == len(rows)
 
@@ -192,7 +195,7 @@ class TestScheduling:
             return {"validation": -job.run.rate_factor} | ({"captions": []} if job.is_scored else {})
 
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(lambda _: work_through(folder, folder.cells(), perform), range(3)))
+            list(pool.map(lambda _: folder.work_through(folder.cells(), perform), range(3)))
         assert len(jobs) == len(set(jobs)) == 9 + 12
         assert {job.run for job in jobs if job.is_scored} == {Run(cell, 1 / 3) for cell in folder.cells()}
 
@@ -203,7 +206,7 @@ class TestScheduling:
                 raise ValueError("The loss is not finite.")
             return {"validation": job.run.rate_factor} | ({"captions": []} if job.is_scored else {})
 
-        work_through(folder, folder.cells(), perform)
+        folder.work_through(folder.cells(), perform)
         outcomes = [folder.outcome(cell) for cell in folder.cells()]
         assert sum(isinstance(outcome, str) for outcome in outcomes) == failed and None not in outcomes
         assert set(folder.plan()["rate_factors"].values()) <= {1.0}

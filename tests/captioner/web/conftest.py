@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from captioner.web.options import ServeOptions
+from captioner.predictions.pipelines import pipeline
+from captioner.web import ServeOptions
 from captioner.web.serving import serving_app
-from modeling_captioning import pipeline
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 import captioner
-from captioner.web.options import ServeOptions
+from captioner.web import ServeOptions
 from captioner.web.serving import serving_app
 
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
+import captioner as api
+from captioner.web.review_advisor import teaching_order
 from captioner.web.review_answers import Answers, Caption, Change, usual_log
-from captioner.web.review_order import teaching_order
 from captioner.web.reviewing import _inputs
 from dataset_scripts import load_captions
 from tests.paths import ROOT
@@ -191,7 +192,7 @@ def test_a_suggestion_has_a_percentage_only_for_a_probability(confidence_kind, r
 
 
 def test_from_bare_photos_to_a_model_through_a_kill(
-    captioner, small, shapes, tiny_model_folder, client, tmp_path, monkeypatch
+    captioner, shapes, tiny_model_folder, client, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my photos").mkdir()
@@ -208,7 +209,69 @@ def test_from_bare_photos_to_a_model_through_a_kill(
             training = ask("GET", "/api/status").json["command"]
         finally:
             server.kill()
-    result = captioner(*shlex.split(training)[1:], *small(), "--objective", "xe")
+    assert f"--init={tiny_model_folder}" in shlex.split(training)
+    result = captioner(*shlex.split(training)[1:], "--objective", "xe", "--max-steps", 4)
     assert result.status == 0 and "with 10 captions; validating on 2" in result.err, result.err
     assert "After XE, 9 inputs that have no caption" in result.err
     assert captioner("caption", "--model", "my-captioner", "my photos").out.count("\n") == 21
+
+
+def test_bad_data_is_refused_before_the_model_is_loaded(captioner, tiny_model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("captioner.web.reviewing.load_pipeline", lambda args: pytest.fail("It was loaded."))
+    result = captioner("review", "--data", tmp_path / "missing.csv", "--model", tiny_model_folder)
+    assert result.status == 2 and "missing.csv" in result.err
+
+
+def test_an_answer_that_is_malformed_or_huge_is_refused(review):
+    for captions, status in [("no list", 422), ([["\ud800"]], 422), ([["word " * 100, False]] * 3000, 413)]:
+        assert review("PUT", "/api/items/0", {"id": "a.png", "revision": 0, "captions": captions}).status == status
+    assert not review.log.exists()
+
+
+def test_a_chat_model_suggests_is_trained_and_goes_on(
+    captioner, stock_folder, shapes, run_app, wait_for, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    chat_model = stock_folder("chat")
+    Path("photos").mkdir()
+    for file in shapes["train"]["file"][:12]:
+        shutil.copy(file, "photos")
+
+    def review(use_the_page, prompt="what is it"):
+        monkeypatch.setattr("captioner.web.reviewing.run_until_stopped", lambda app, _: use_the_page(run_app(app)))
+        flags = ["--model", chat_model, "--prompt", prompt, "--port", 0]
+        result = captioner("review", "--data", "photos", *flags, "--max-new-tokens", 6)
+        assert result.status == 0, result.err
+        return result.err
+
+    def status(ask):
+        return ask("GET", "/api/status").json
+
+    def suggesters(ask):
+        return {one["model"] for one in ask("GET", "/api/items/11/suggestions").json}
+
+    def answer_and_train(ask):
+        wait_for(lambda: status(ask)["progress"]["ranked"] == 12 and ask("GET", "/api/grid").json["ready"] == 12)
+        assert suggesters(ask) == {None}
+        for index in range(10):
+            answer = ask("GET", f"/api/items/{index}").json | {"captions": [["a red circle", False]]}
+            assert ask("PUT", f"/api/items/{index}", answer).status == 200
+        assert ask("POST", "/api/training/start").status == 200
+        wait_for(lambda: status(ask)["training"]["state"] != "running", 180)
+        assert status(ask)["training"]["state"] == "finished"
+        goes_on_with_the_trained_model(ask)
+
+    def goes_on_with_the_trained_model(ask):
+        wait_for(lambda: status(ask)["model"] == "my-captioner")
+        assert suggesters(ask) == {"my-captioner"} and not status(ask)["notices"]
+
+    def keeps_the_model_that_was_asked_for(ask):
+        wait_for(lambda: status(ask)["progress"]["ranked"])
+        assert suggesters(ask) == {None} and not status(ask)["training"]["suggests"]
+
+    assert f"--init={chat_model} --forget '--prompt=what is it'" in review(answer_and_train)
+    trained, start = api.pipeline("my-captioner"), api.pipeline(chat_model)
+    assert type(trained.model) is type(start.model) and trained.model.prompt == "what is it"
+    review(goes_on_with_the_trained_model)
+    review(keeps_the_model_that_was_asked_for, prompt="another request")

@@ -129,6 +129,7 @@ def test_a_suggestion_never_takes_ones_own_words_for_good_nor_their_credit(page)
     assert page.saved("d.png") == [(suggestion, False)]
 
 
+@pytest.mark.usefixtures("quick_polling")
 def test_a_doubtful_list_fills_while_it_is_shown_and_a_new_caption_replaces_the_wrong_one(page, review, browser):
     found, review.advisor.doubtful = review.advisor.doubtful, {}
     review.advisor.progress["checked"] = 0

@@ -12,11 +12,9 @@ import pytest
 import captioner
 from captioner.web.review_advisor import Advisor
 from captioner.web.review_answers import Answers, Caption, Change
-from captioner.web.review_app import review_app
-from captioner.web.review_replacing import undo
-from captioner.web.review_saving import as_text_files
+from captioner.web.review_tools import as_text_files, undo
 from captioner.web.review_training import Training
-from captioner.web.reviewing import _free_folder, _inputs
+from captioner.web.reviewing import _inputs, review_app
 from dataset_scripts.readers.items import ReadOptions
 from tests.paths import ROOT
 
@@ -155,6 +153,7 @@ register_optimizer_step_post_hook(hold)
 """
 
 
+@pytest.mark.usefixtures("quick_polling")
 def test_training_can_be_stopped_outlives_the_server_and_gives_the_suggestions(
     shapes, tiny_model_folder, tiny_backbone, run_app, browser, tmp_path, monkeypatch, wait_for
 ):
@@ -183,9 +182,9 @@ def test_training_can_be_stopped_outlives_the_server_and_gives_the_suggestions(
 
     def open_review(stack):
         answers = stack.enter_context(Answers(_inputs(["photos"], {}), tmp_path / "photos.review.jsonl"))
-        training = Training(answers, settings, _free_folder)
+        training = Training(answers, settings)
         advisor = stack.enter_context(Advisor(answers, captioner.pipeline(tiny_model_folder), {}, training))
-        stack.callback((ask := run_app(review_app(answers, advisor, str, training))).stop)
+        stack.callback((ask := run_app(review_app(answers, advisor, str, training, ReadOptions()))).stop)
         browser.get(ask.url)
         return answers
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from captioner.web.batching import Batcher
-from captioner.web.options import ServeOptions
+from captioner.web import ServeOptions
+from captioner.web.caption_queue import Batcher
 from tests.paths import ROOT
 
 CHAT_ROUTES = ("/v1/models", "/v1/models/{name}", "/v1/chat/completions", "/v1/responses")
@@ -80,17 +80,27 @@ def test_the_token_comes_from_the_flag_or_else_the_environment(monkeypatch):
             ServeOptions(token=unsendable)
 
 
-@pytest.mark.parametrize("given", ["", "s3cret"])
-def test_off_loopback_a_token_is_made_unless_one_is_given(given, tiny_model_folder, shapes, client):
+def test_off_loopback_a_given_token_is_used_and_never_shown(captioner, tiny_model_folder, shapes, run_app, monkeypatch):
+    apps, picture = [], Path(shapes["test"][0]["file"]).read_bytes()
+    monkeypatch.setattr("captioner.web.serving.run_until_stopped", lambda app, _: apps.append(app))
+    monkeypatch.setenv("CAPTIONER_TOKEN", "s3cret")
+    result = captioner("serve", "--model", tiny_model_folder, "--host=0.0.0.0", "--port=0")
+    assert re.fullmatch(r"http://0\.0\.0\.0:\d+/\n", result.out) and "s3cret" not in result.err
+    ask = run_app(apps[0])
+    assert ask("POST", "/caption", picture).status == 401
+    assert ask("POST", "/caption", picture, Authorization="Bearer s3cret").status == 200
+
+
+def test_off_loopback_a_token_is_made_if_none_is_given(tiny_model_folder, shapes, client):
     command = [sys.executable, "-m", "caption_cli", "serve", "--model", tiny_model_folder, "--host=0.0.0.0", "--port=0"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CAPTIONER_TOKEN": given}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CAPTIONER_TOKEN": ""}
     picture = Path(shapes["test"][0]["file"]).read_bytes()
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as server:
         try:
             address = re.fullmatch(r"(http://0\.0\.0\.0:(\d+)/)\n", server.stdout.readline())
-            token = given or re.fullmatch(rf"{address[1]}#token=(\w{{32}})\n", server.stdout.readline())[1]
+            token = re.fullmatch(rf"{address[1]}#token=(\w{{32}})\n", server.stdout.readline())[1]
             ask = client(int(address[2]))
             assert ask("POST", "/caption", picture).status == 401
             assert ask("POST", "/caption", picture, Authorization=f"Bearer {token}").status == 200
@@ -109,8 +119,8 @@ def test_an_input_that_fails_leaves_the_rest_of_its_batch_alone():
 
 
 def test_clients_that_keep_sending_come_to_share_one_batch(monkeypatch):
-    monkeypatch.setattr("captioner.web.batching._PAUSE_SHARE", 1e9)
-    monkeypatch.setattr("captioner.web.batching._LONGEST_PAUSE", 60)
+    monkeypatch.setattr("captioner.web.caption_queue._PAUSE_SHARE", 1e9)
+    monkeypatch.setattr("captioner.web.caption_queue._LONGEST_PAUSE", 60)
     sizes = []
 
     async def run():

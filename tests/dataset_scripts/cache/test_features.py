@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dataset_scripts.cache.feature_store import FeatureStore
-from dataset_scripts.cache.features import cached_features
+from dataset_scripts.feature_cache import FeatureStore, cached_features
 
 
 @pytest.fixture
@@ -22,7 +21,7 @@ def extract(make_model, tmp_path, monkeypatch):
             read.append(len(inputs[0]))
 
         with model.encoder.register_forward_pre_hook(count):
-            return cached_features(files, model, model.attached_processor())[range(len(files))], sum(read)
+            return cached_features(files, model, model.processor)[range(len(files))], sum(read)
 
     return run
 
@@ -33,7 +32,7 @@ def test_features_are_computed_once_and_equal_those_from_pixels(extract, make_mo
     assert (computed, again) == (48, 0)
     assert first.dtype == (torch.float32 if kind == "lstm" else torch.float16)
     assert second.flip(0).equal(first)
-    torch.testing.assert_close(first, model.encode(**model.attached_processor()(files)))
+    torch.testing.assert_close(first, model.encode(**model.processor(files)))
 
 
 def test_the_cache_is_keyed_on_content_weights_and_preprocessing(extract, make_model, shapes, tmp_path):

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from captioner.predictions.inputs import find_inputs
+from captioner.predictions.bulk import find_inputs
 from dataset_scripts import load_captions
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dataset_scripts import load_captions
-from dataset_scripts.readers import webdataset
+from dataset_scripts.tables import text_files
 
 
 def contents(source, **options):
@@ -151,7 +151,7 @@ def test_pictures_may_be_zipped_beside_their_table(write, picture_bytes, tmp_pat
             archive.writestr(name, picture_bytes(name))
     assert contents(tmp_path) == {picture_bytes("a.png"): ["A dog."], picture_bytes("pets/b.png"): ["A cat."]}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["images.zip", "metadata.csv"]
-    monkeypatch.setattr(webdataset, "MAX_MEMBER_BYTES", 10)
+    monkeypatch.setattr(text_files, "MAX_UNPACKED_BYTES", 10)
     with pytest.raises(ValueError, match="limit of 10 bytes"):
         load_captions(tmp_path)
 

@@ -11,7 +11,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 from PIL import Image
 
 from dataset_scripts import load_captions
-from dataset_scripts.cache.location import cache_root
+from dataset_scripts.cache import cache_root
 from dataset_scripts.readers.hub import is_hub_id
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import dataset_scripts
-from dataset_scripts import load_captions
+from dataset_scripts import Format, Item, load_captions
+from dataset_scripts.readers import registry
 from dataset_scripts.readers.annotations import read_annotations
 
 
@@ -15,6 +16,22 @@ def files(source, **options):
 
 def test_every_export_exists():
     assert all(callable(getattr(dataset_scripts, name)) for name in dataset_scripts.__all__)
+
+
+def test_a_users_format_may_spell_its_splits_as_tables_do(write, captions_of, monkeypatch):
+    class Named(Format):
+        name = "named splits"
+
+        def recognises(self, file):
+            return True
+
+        def items(self, file):
+            return [Item(split, f"{split}.jpg", ["a dog"], split) for split in file.text().split()]
+
+    monkeypatch.setattr(registry, "FORMATS", [Named()])
+    assert list(captions_of(write("t", "restval Val"))) == ["train", "validation"]
+    with pytest.raises(ValueError, match="t: 'spare' is not a split"):
+        captions_of(write("t", "spare"))
 
 
 @pytest.mark.parametrize("mark", ["#0\t", "#0 ", "#zhc#0 ", "#enc#12\t"])

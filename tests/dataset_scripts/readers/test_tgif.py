@@ -13,9 +13,8 @@ from filelock import FileLock
 from PIL import Image
 
 from caption_cli.main import main
-from dataset_scripts import load_tgif
-from dataset_scripts.downloads import fetching
-from dataset_scripts.downloads.fetching import is_whole_gif
+from dataset_scripts import downloads, load_tgif
+from dataset_scripts.downloads import is_whole_gif
 from tests.flags import overridden
 from tests.paths import ROOT
 
@@ -173,7 +172,7 @@ def test_it_stops_when_told_to_come_back_tomorrow(site, download):
 
 
 def test_an_endless_body_is_refused(site, download, monkeypatch):
-    monkeypatch.setattr(fetching, "MAX_GIF_BYTES", 1000)
+    monkeypatch.setattr(downloads, "MAX_GIF_BYTES", 1000)
     site(huge=[(200, GIF * 1000)])
     assert download()[1]["gone"] == {"huge": "larger than the limit of 1,000 bytes"}
 
@@ -189,7 +188,9 @@ def test_killed_midway_and_resumed(tmp_path, site, download):
         return killed.wait(60)
 
     asked = site(**{name: [third_stalls] for name in "abcde"})
-    command = [sys.executable, "-m", "caption_cli", "download-tgif", "--data", tmp_path, "--workers", "1", *QUICKLY]
+    # Judging a GIF would import torch, which takes longer than all the rest.
+    code = "import caption_cli.main as cli, dataset_scripts.downloads as gifs; gifs.is_whole_gif = bool; cli.main()"
+    command = [sys.executable, "-c", code, "download-tgif", "--data", tmp_path, "--workers", "1", *QUICKLY]
     with subprocess.Popen(command, cwd=ROOT) as process:
         try:
             assert midway.wait(60)

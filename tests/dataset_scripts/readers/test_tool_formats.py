@@ -13,9 +13,8 @@ import pandas
 import pytest
 
 from dataset_scripts import load_captions
-from dataset_scripts.readers import webdataset
 from dataset_scripts.readers.annotations import read_annotations
-from dataset_scripts.tables import packed
+from dataset_scripts.tables import text_files
 from modeling_captioning.media import read_frames
 
 CAPTIONS = {"a.jpg": "A dog runs.", "b.jpg": "Two cats sleep."}
@@ -154,8 +153,7 @@ def test_a_shard_that_is_cut_off_is_refused(write, picture_bytes, kept):
 
 
 def test_what_an_archive_unpacks_to_is_limited(write, monkeypatch):
-    monkeypatch.setattr(packed, "MAX_UNPACKED_BYTES", 10_000)
-    monkeypatch.setattr(webdataset, "MAX_MEMBER_BYTES", 10_000)
+    monkeypatch.setattr(text_files, "MAX_UNPACKED_BYTES", 10_000)
     with pytest.raises(ValueError, match="limit of 10,000 bytes"):
         read_annotations(write("t.csv.gz", gzip.compress(b"image,caption\n" + b"a.jpg,a dog\n" * 1000)))
     with pytest.raises(ValueError, match="limit of 10,000 bytes"):

@@ -12,8 +12,7 @@ import pytest
 
 import captioner as package
 from dataset_scripts import load_captions
-from dataset_scripts.stored_features.files import open_features
-from dataset_scripts.stored_features.reading import read_features
+from dataset_scripts.stored_features import open_features, read_features
 
 ARRAYS = {
     name: np.random.default_rng(n).normal(size=(n, 5)).astype("f4") for name, n in [("7", 3), ("8", 1), ("90", 4)]

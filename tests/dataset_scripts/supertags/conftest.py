@@ -1,7 +1,7 @@
 import pytest
 from datasets import Dataset
 
-from dataset_scripts.supertags.bundled_tagger import load_tagger
+from dataset_scripts.supertags.captions import load_tagger
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataset_scripts.supertags import add_supertags
-from dataset_scripts.supertags.alignment import ParseIndex
 from dataset_scripts.supertags.captions import tag_captions
-from dataset_scripts.supertags.parses import is_category, read_parses
+from dataset_scripts.supertags.parses import ParseIndex, is_category, read_parses
 from modeling_captioning.words import split_words
 from tests.paths import RELEASED
 

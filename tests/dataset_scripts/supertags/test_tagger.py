@@ -6,13 +6,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dataset_scripts.supertags import add_supertags, bundled_tagger
-from dataset_scripts.supertags.gold import as_caption, score_tagger
+from dataset_scripts.supertags import add_supertags
+from dataset_scripts.supertags import captions as tagging
 from dataset_scripts.supertags.parses import is_category, read_parses
-from dataset_scripts.supertags.tagger import Supertagger
-from dataset_scripts.supertags.weights import read_weights
+from dataset_scripts.supertags.tagger import Supertagger, as_caption, read_weights, score_tagger
 from modeling_captioning.words import split_words
-from scripts.supertagger.saving import write_weights
+from scripts.supertagger.train import write_weights
 
 TABLE_6 = {
     "a giraffe is standing in the dirt of a fence": (
@@ -40,7 +39,7 @@ def test_accuracy_on_gold_sentences(tagger, real_data):
 
 
 def test_the_bundled_file_is_small_and_has_only_real_categories(tagger):
-    assert bundled_tagger.WEIGHTS.stat().st_size < 10_000_000
+    assert tagging.WEIGHTS.stat().st_size < 10_000_000
     assert all(map(is_category, tagger.tags))
 
 
@@ -83,13 +82,13 @@ def test_a_data_set_without_rows(dataset_of):
 
 def test_a_subset_of_cached_captions_needs_no_model(dataset_of, empty_cache, monkeypatch):
     first, _ = add_supertags(dataset_of(["a dog", "two red kites"]))
-    monkeypatch.delattr(bundled_tagger, "load_tagger")
+    monkeypatch.delattr(tagging, "load_tagger")
     assert add_supertags(dataset_of(["Two red kites."]))[0][0]["tags"] == first[0]["tags"][1:]
 
 
 def test_other_weights_do_not_use_the_cache(dataset_of, empty_cache, monkeypatch):
     add_supertags(dataset_of(["a dog"]))
-    monkeypatch.setattr(bundled_tagger, "weights_fingerprint", lambda: "other")
+    monkeypatch.setattr(tagging, "weights_fingerprint", lambda: "other")
     add_supertags(dataset_of(["a dog"]))
     assert len(list(empty_cache.rglob("*.sqlite"))) == 2
 
@@ -107,7 +106,7 @@ def test_an_unusable_cache_costs_only_a_warning(fault, dataset_of, empty_cache, 
 
 def test_loading_leaves_the_random_stream_alone():
     before = torch.get_rng_state()
-    Supertagger.load(bundled_tagger.WEIGHTS)
+    Supertagger.load(tagging.WEIGHTS)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -134,7 +133,7 @@ def test_stored_weights_are_as_close_as_their_bits_allow(bits, least_error, tmp_
 def test_weights_of_another_version_or_kind_are_refused(tmp_path):
     save_file({}, tmp_path / "newer", {"captioner-supertagger": json.dumps({"version": 2})})
     save_file({"x": torch.zeros(1)}, tmp_path / "other")
-    (tmp_path / "cut").write_bytes(bundled_tagger.WEIGHTS.read_bytes()[:1000])
+    (tmp_path / "cut").write_bytes(tagging.WEIGHTS.read_bytes()[:1000])
     for name, cause in [("newer", "format version 2"), ("other", "not a supertagger"), ("cut", "is damaged")]:
         with pytest.raises(ValueError, match=cause):
             read_weights(tmp_path / name)

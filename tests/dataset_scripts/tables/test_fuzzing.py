@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataset_scripts.readers.annotations import read_annotations
-from dataset_scripts.tables.json_files import MAX_JSON_DEPTH, parse_json
 from dataset_scripts.tables.table import MAX_CAPTION_CHARACTERS
+from dataset_scripts.tables.text_files import MAX_JSON_DEPTH, parse_json
 
 AWKWARD = st.text("ab ,;|\t\n\"'\\#é狗\u2028{}", min_size=1, max_size=12).map(str.strip).filter(bool)
 JSON = st.recursive(

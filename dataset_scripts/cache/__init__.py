@@ -1,1 +1,0 @@
-"""What is worked out from a file once, and kept: digests, checks and features."""

@@ -1,1 +1,0 @@
-"""Fetches TGIF's clips."""

@@ -1,1 +1,0 @@
-"""Features that were computed elsewhere, in place of pictures and clips."""

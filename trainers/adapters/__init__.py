@@ -1,1 +1,0 @@
-"""Gives the trainers one interface to our models and to those of transformers."""

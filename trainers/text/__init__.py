@@ -1,1 +1,0 @@
-"""Learning from sentences that have no pictures, and learning new words."""
