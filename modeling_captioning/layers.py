@@ -308,7 +308,8 @@ class Packing:
 
     def __init__(self, captions: int, steps: int, places: Tensor) -> None:
         self.shape, self.places = (captions, steps), places  # Each token's place in (captions * steps).
-        self.caption_of_token, self.step_of_token = places // steps, places % steps
+        self.caption_of_token = places // steps
+        self.step_of_token = places - self.caption_of_token * steps  # ONNX export has no `%` for a free size.
         self.is_full = places.shape[0] == captions * steps
 
     def pad(self, tokens: Tensor) -> Tensor:

@@ -267,6 +267,8 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         facts = [row[row != IGNORED] for row in inputs["context_ids"]]
         prefixes = list(map(self._prefix, tokens.split(1), facts, requests.split(1)))
         lengths = [prefix.shape[4] for prefix in prefixes]
+        if len(set(lengths)) == 1:
+            return self._state_after(prefixes)
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]  # (inputs, length)
         padded = [functional.pad(prefix, (0, 0, 0, max(lengths) - prefix.shape[4])) for prefix in prefixes]
         return self._state_after(padded, padding=padding.to(tokens.device))

@@ -158,7 +158,7 @@ def require_fitting(model: Captioner, data: Any) -> None:
     if set(given := context_columns(data)) != set(needed):
         raise ValueError(
             f"This model was trained with the facts {needed}, and the data has {given}. Name "
-            "just those with --context-column."
+            "just those with --context-column. A trainer's model learns new ones after `model.use_context(names)`."
         )
     if reads_features and not has_stored_features(data):
         raise ValueError(

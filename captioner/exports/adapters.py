@@ -64,7 +64,9 @@ def write_adapters(model: Any, options: dict[str, Any], folder: Path) -> str:
         (folder / WORDS_NAME).write_bytes(model.files[WORDS_NAME])
         hints += likely_word_lines("folder", config.word_tower_name, processor.image_size) + _LISTING * lists_words
     GenerationConfig(
-        **{name: options[name] for name in ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size")},
+        **{name: options[name] for name in ("max_new_tokens", "min_new_tokens")},
+        # transformers counts the prompt's n-grams too, which would keep a caption from copying a fact.
+        no_repeat_ngram_size=0 if config.context_columns else options["no_repeat_ngram_size"],
         suppress_tokens=[*config.banned_token_ids, *(options["suppress_tokens"] or [])],
         eos_token_id=config.eos_token_id,
         pad_token_id=config.pad_token_id,

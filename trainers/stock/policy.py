@@ -112,8 +112,8 @@ class Policy:
         """Reads each picture and prompt once, up to its last token. The cache serves so many `copies` of each."""
         ids = inputs["input_ids"]
         positions = self.model._prepare_position_ids_for_generation(ids, dict(inputs))  # (..., inputs, length)
-        by_token = ("input_ids", "attention_mask", "token_type_ids")
-        start = {name: value[:, :-1] if name.endswith(by_token) else value for name, value in inputs.items()}
+        by_token = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+        start = {name: value[:, :-1] if name in by_token else value for name, value in inputs.items()}
         cache = self.model(**start, position_ids=positions[..., :-1], use_cache=True, logits_to_keep=1).cache
         cache.reorder_cache(torch.arange(len(ids), device=ids.device).repeat_interleave(copies))
         return {"input_ids": ids, "attention_mask": inputs["attention_mask"], "position_ids": positions, "cache": cache}

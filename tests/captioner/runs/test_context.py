@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from urllib.parse import urlencode
@@ -13,6 +14,7 @@ import transformers
 from PIL import Image
 
 import captioner as api
+from captioner.exports import caption as script
 from captioner.web import ServeOptions
 from captioner.web.serving import serving_app
 from modeling_captioning import bundled
@@ -222,4 +224,30 @@ def test_the_bare_command_starts_from_a_model_that_can_read_them_and_others_refu
     command = ["train", "--data", table, "--context-column", "colour", "--max-steps", 1, "--folds", 1]
     assert captioner(*command, "--output-dir", tmp_path / "a").err.startswith("Starting from SmolVLM")
     refused = captioner(*command, "--output-dir", tmp_path / "b", *small())
-    assert refused.status == 2 and "Only SmolVLM reads the facts" in refused.err
+    assert refused.status == 2 and "Only SmolVLM and chat models read the facts" in refused.err
+
+
+def test_an_onnx_export_reads_facts_and_fills_slots_as_the_model_does(model, shapes, python, tmp_path):
+    api.export(tmp_path / "export", model=model)
+    file, exported = shapes["test"][0]["file"], script.Captioner(tmp_path / "export")
+    facts = [{"colour": colour} for colour in [*COLOURS, "Deep Blue", "<image>"]]
+    own = api.pipeline(model)([{"image": file, "context": one} for one in facts], return_confidence=True)
+    found = [exported.with_confidence(file, one) for one in facts]
+    assert found == [(best["generated_text"], pytest.approx(best["confidence"], abs=0.01)) for (best,) in own]
+    ran = python(tmp_path / "export/caption.py", file, "--context", "colour=green")
+    assert ran.stdout == f"{file}\ta green thing\n", ran.stderr
+    with pytest.raises(ValueError, match="'colour' is not given"):
+        exported(file)
+
+
+def test_adapters_for_peft_read_facts(model, shapes, stock_folder, siglip, tmp_path, monkeypatch):
+    for published in (siglip, stock_folder("smolvlm")):
+        (tmp_path / published.name).symlink_to(published)
+    monkeypatch.chdir(tmp_path)  # Where the names lead to the published models, as Hub ids would.
+    api.export(tmp_path / "peft", model=model, peft=True)
+    snippet = re.search("```python\n(.*?)```", (tmp_path / "peft/README.md").read_text(), re.DOTALL)[1]
+    snippet = snippet.replace('"."', '"peft"').replace('"photo.jpg"', repr(shapes["test"][0]["file"]))
+    written = []
+    for colour in COLOURS:
+        exec(snippet.replace('"..."', repr(colour)), {"print": written.append})
+    assert written == ["a red thing", "a green thing", "a plain thing"]
