@@ -24,7 +24,7 @@ setup(
     packages=find_packages(include=[pattern for name in PACKAGES for pattern in (name, f"{name}.*")]),
     package_data={
         "": ["py.typed", "*.pyi"],
-        "captioner": ["runs/*/*.yaml", "runs/*.json", "reports/page.html", "web/pages/*"],
+        "captioner": ["runs/*/*.yaml", "runs/*.json", "exports/*.jinja", "reports/page.html", "web/pages/*"],
         "dataset_scripts.supertags": ["bundled/*"],
         "model_cards": ["*/*.md", "bundled/*"],
     },

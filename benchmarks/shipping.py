@@ -96,7 +96,7 @@ def limit(args: argparse.Namespace, rows: Any) -> None:
     pipe, files = captioner.pipeline(args.model, dtype="float32"), rows["file"][:4]
     # The counter knows only torch's plain products.
     with (
-        patch("modeling_captioning.onednn.is_usable", lambda: False),
+        patch("modeling_captioning.layers.is_usable", lambda: False),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):

@@ -95,7 +95,7 @@ def features(pictures: Path, device: str, repeats: int) -> Figures:
 
 def against_limit(seconds: list[float], work: Callable[[], object], device: str) -> Figures:
     # The counter knows only torch's plain products.
-    with patch("modeling_captioning.onednn.is_usable", lambda: False), FlopCounterMode(display=False) as counter:
+    with patch("modeling_captioning.layers.is_usable", lambda: False), FlopCounterMode(display=False) as counter:
         work()
     left, right = torch.rand(2, 2048, 2048, device=device)
     best_rate = 2 * 2048**3 / min(_seconds(lambda: linear(left, right)) for _ in range(5))

@@ -118,7 +118,7 @@ def export_command(parser: ArgumentParser) -> Run:
 
     def run(args: Namespace) -> None:
         print(printable_lines(str(export(**keywords(args)))))
-        if "peft" in args:
+        if "peft" in args or "merged" in args:
             print(printable(f"{Path(args.output_dir, 'README.md')} shows how to load it."), file=sys.stderr)
         else:
             script = shlex.quote(str(Path(args.output_dir, "caption.py")))

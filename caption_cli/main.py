@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from caption_common.messages import PACKAGES, notices_on_stderr, printable_lines
+from caption_common.messages import PACKAGES, installed_version, notices_on_stderr, printable_lines
 from caption_common.options import GIVEN, Once
 
 # Each has a function `NAME_command`. Only the chosen one is called, so that `--help` and `score` never wait for torch.
@@ -101,8 +101,6 @@ def _refuse_shadowed_packages() -> None:
 
 def parser_for(chosen: str) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     """The program's parser, and that of the chosen command."""
-    from model_cards.versions import installed_version  # Only now is it known to be ours.
-
     parser = argparse.ArgumentParser(prog="captioner", description="Train, use and score image and video captioners.")
     parser.add_argument("--version", action="version", version=f"captioner {installed_version('captioner')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

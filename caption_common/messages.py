@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
 
 # Imports point down this list only.
 PACKAGES = (
@@ -86,3 +87,10 @@ def printable_errors() -> Iterator[None]:
         if len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (printable_lines(error.args[0]),)
         raise
+
+
+def installed_version(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:  # Run from a checkout.
+        return "unknown"

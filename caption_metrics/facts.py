@@ -1,4 +1,14 @@
-"""Checks captions against the columns of their table, such as a colour or a brand, which scores hardly notice."""
+"""Checks captions against the columns of their table, such as a colour or a brand, which scores hardly notice.
+
+A column counts if over half of the captions name their row's value, and clearly more often than by chance. A caption is
+`right` if it names its row's value, `wrong` if it names only another of that column, and `missing` if it names none. A
+row is `skipped` if its cell is blank or its own references lack the value.
+
+Values match as whole words in any case, and numbers however they are written. The longer value wins, so "Navy Blue"
+does not name "Blue". Synonyms do not match, and the brand "Red Tape" names the colour red. A cell of over 200
+characters, a list, and a column with one value or with the caption itself are no facts. As a reward, a caption that
+names three colours where the reference has one earns a third.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

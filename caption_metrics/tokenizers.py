@@ -1,4 +1,14 @@
-"""The named ways to cut captions into the tokens that metrics count, and the checks of what callers pass."""
+"""The named ways to cut captions into the tokens that metrics count, and the checks of what callers pass.
+
+`ptb` gives pycocoevalcap's tokens, for Latin script. `words` is for other scripts with spaces, `words-tr` has the case
+of Turkish, `characters` cuts Chinese, Japanese, Thai, Lao, Khmer and Burmese by character, and `whitespace` changes
+nothing. `auto` chooses by the references.
+
+We differ from pycocoevalcap in a few ways. A line break is a space here, where it shifts later captions onto the wrong
+images. An empty prediction with an empty reference gets a ROUGE-L of 0. Some 600 rare characters are kept, and a few
+odd URLs are cut differently. Two oddities are kept for equal scores: a caption's last initial keeps or loses its stop
+by the next caption's first word, and an accent written apart from its letter does not match one joined to it.
+"""
 
 import re
 import unicodedata

@@ -20,10 +20,12 @@ _FILES = {
     *("caption.py", "caption_media", "export.json", "tokenizer.json", "README.md"),
     *("start.onnx", "step.onnx", "consensus.onnx", "tables.npz"),  # Of earlier formats, which may be replaced too.
 }
-_ADAPTER_FILES = {
-    *("adapter_config.json", "adapter_model.safetensors", "generation_config.json", "README.md"),
+_STOCK_FILES = {
+    *("generation_config.json", "README.md"),
     *("chat_template.jinja", "processor_config.json", "tokenizer.json", "tokenizer_config.json"),
 }
+_ADAPTER_FILES = _STOCK_FILES | {"adapter_config.json", "adapter_model.safetensors"}
+_MERGED_FILES = _STOCK_FILES | {"config.json", "model.safetensors", "export.json"}
 _ONNX_USAGE = "This is an ONNX export: run `python caption.py FILE...`. The card below is of its source model."
 
 
@@ -33,7 +35,8 @@ class ExportOptions(DecodingOptions):
     revision: str | None = option(None, "the branch, tag or commit of a Hub id", "NAME")
     int8: bool = option(False, "give the large weights 8 bits; --data calibrates it, and shows the cost")
     peft: bool = option(False, "in place of ONNX, write adapters that load with transformers and peft alone")
-    max_inputs: int = option(100, "measure that cost on N inputs of --data", "N", least=1)
+    merged: bool = option(False, "in place of ONNX, teach a standard SmolVLM on --data, for llama.cpp, vLLM and so on")
+    max_inputs: int = option(100, "measure the cost of --int8 or --merged on N inputs of --data", "N", least=1)
     overwrite: bool = option(False, "replace an earlier export")
 
 
@@ -41,27 +44,37 @@ class ExportOptions(DecodingOptions):
 def export(output_dir: str | Path, data: Any = None, **keywords: Any) -> Result:
     """Writes a `model` as ONNX files and a `caption.py` that needs no torch, and checks them against the model.
 
-    Returns the `folder`, its `megabytes`, its `decoding`, and with `int8` what that cost.
+    With `peft` it writes adapters, and with `merged` a standard SmolVLM. Returns the `folder`, its `megabytes`, its
+    `decoding`, and with `int8` or `merged` what that cost.
     """
+    from model_cards.exports import SourceCard
+
     read_options, given = take_all(keywords, ReadOptions, ExportOptions)
     args, output = ExportOptions(**given), Path(output_dir).resolve()
     if data is None and (unused := read_options.keys() | (given.keys() & {"max_inputs"})):
         raise ValueError(f"{flag(min(unused))} would have no effect: it is for --data. Leave it out.")
     if args.peft and (args.int8 or data is not None):
         raise ValueError("--int8 and --data are for ONNX, and would have no effect with --peft. Leave them out.")
-    needed = () if args.peft else ("onnx", "onnxruntime", "onnxscript")
+    if args.merged and (args.int8 or args.peft):
+        raise ValueError("--merged, --peft and --int8 are three kinds of export. Give one.")
+    if args.merged and data is None:
+        raise ValueError("--merged learns from your pictures, with and without captions. Give them as --data.")
+    needed = () if args.peft or args.merged else ("onnx", "onnxruntime", "onnxscript")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise ValueError(f'Exporting needs {missing[0]}. Install the extra: pip install "captioner[export]"')
     _require_free(output, args.overwrite)
     with quiet_transformers():
-        chosen = ModelOptions(
-            model=(args.model,) if args.model else (), revision=args.revision, device="cpu", dtype="float32"
-        )
-        model = load_pipeline(chosen).model
+        chosen = ModelOptions(model=(args.model,) if args.model else (), revision=args.revision)
+        model = load_pipeline(chosen if args.merged else replace(chosen, device="cpu", dtype="float32")).model
         options = _exportable_decoding(model, replace(args, num_beams=args.num_beams or 1) if args.peft else args)
         facts: dict[str, Any] = {"decoding": model.set_decoding({})}
+        card, base = SourceCard.of(model), model.config.backbone_name
         with new_folder(output) as folder:
-            if args.peft:
+            if args.merged:
+                from captioner.exports.merged import write_merged
+
+                usage, base, facts = write_merged(model, folder, data, read_options, args.max_inputs)
+            elif args.peft:
                 from captioner.exports.adapters import write_adapters
 
                 usage = write_adapters(model, options, folder)
@@ -70,34 +83,24 @@ def export(output_dir: str | Path, data: Any = None, **keywords: Any) -> Result:
 
                 usage = _ONNX_USAGE
                 facts |= write_onnx(model, options, folder, data, read_options, args.max_inputs if args.int8 else 0)
-            _write_card(model, usage, folder)
+            kind = "merged" if args.merged else "peft" if args.peft else "onnx"
+            (folder / "README.md").write_text(card.for_export(kind, base, usage), encoding="utf-8", newline="")
     facts = {
         "folder": str(output_dir),
         "megabytes": sum(file.stat().st_size for file in output.rglob("*.*")) / 1e6,
         **facts,
     }
-    return Result(facts, _in_words(facts, has_data=data is not None, is_checked=not args.peft))
+    return Result(facts, _in_words(facts, has_data=data is not None, is_checked=kind == "onnx"))
 
 
 def _require_free(output: Path, overwrite: bool) -> None:
     found = {entry.name for entry in output.glob("*")} - {"__pycache__", ".DS_Store"}
-    is_export = ("export.json" in found and found <= _FILES) or found - {"likely_words.safetensors"} == _ADAPTER_FILES
+    is_onnx = "export.json" in found and found <= _FILES
+    is_export = is_onnx or found - {"likely_words.safetensors"} in (_ADAPTER_FILES, _MERGED_FILES)
     if output.is_file() or (found and not is_export) or output == Path.cwd():
         raise FileExistsError(f"{output} is in use, and was left as it is. Choose a new --output-dir.")
     if found and not overwrite:
         raise FileExistsError(f"{output} holds an export. Add --overwrite to replace it.")
-
-
-def _write_card(model: Any, usage: str, folder: Path) -> None:
-    """The terms of the model and its data go with it."""
-    from model_cards.card import HEADING, inherited_terms
-    from model_cards.record import record_of
-    from modeling_captioning.anonymous import card_without_names
-
-    card = card_without_names(model.description().get("README.md", b"").decode(errors="replace"), record_of(model))
-    terms = "" if HEADING in card else inherited_terms(record_of(model))  # The card may be old, or edited.
-    parts = [usage, card.split("\n---\n", 1)[-1].strip(), terms]
-    (folder / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8", newline="")
 
 
 def _exportable_decoding(model: Any, args: ExportOptions) -> dict[str, Any]:
@@ -129,4 +132,6 @@ def _in_words(facts: dict[str, Any], has_data: bool, is_checked: bool) -> str:
         lines.append(
             change.format(**cost["cider_d"]) if "cider_d" in cost else "--data with captions gives the cost in CIDEr-D"
         )
+    if "merged" in facts:
+        lines.append(facts["merged"]["verdict"])
     return "\n".join(lines)

@@ -1,4 +1,10 @@
-"""Downloads TGIF's clips politely, so that a run can be stopped at any moment and started again."""
+"""Downloads TGIF's clips politely, so that a run can be stopped at any moment and started again.
+
+A link that gives a 404, a redirect to another file name, anything but a GIF or over 100 MB is listed in `gone.tsv`, and
+not asked again unless you give `--retry-gone`. A 429 or 503 pauses every worker. Other failures are retried, and after
+20 such links in a row the run stops. It exits 1 if links are left. It is tested against a local server only, and a
+placeholder that is served with no redirect would be kept.
+"""
 
 import http.client
 import io

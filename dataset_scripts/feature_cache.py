@@ -139,7 +139,7 @@ def feature_store(model: Captioner, processor: CaptioningProcessor) -> FeatureSt
     encoder, channels, side = model.encoder, model.config.encoded_size, model.encoder.grid_size
     layout = ((side * side, channels), np.float16) if side else ((channels,), np.float32)
     settings = [encoder.pooling, side, processor.pixel_settings(), *(["stages"] if encoder.pool_stages else [])]
-    settings += ["motion"] * encoder.sees_motion + ["bfloat16"] * encoder.rounds_products()
+    settings += ["motion"] * encoder.sees_motion + ["bfloat16, fused"] * encoder.rounds_products()
     return FeatureStore(features_folder(encoder.backbone, encoder, settings), *layout)
 
 

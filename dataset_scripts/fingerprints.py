@@ -4,6 +4,16 @@ A perceptual hash finds pictures that look alike. It cannot tell product shots a
 so two checksums then decide. Each byte of a checksum adds and subtracts a few scattered pixels of a thumbnail, modulo
 256. Encoding moves all of those bytes a little, and another label moves a few of them far. A model folder holds
 fingerprints, so it matters that they are too few sums to draw the picture from.
+
+A resized or re-encoded copy is the same picture. A perceptual hash finds pictures that look alike, and checksums of
+their colours and fine detail tell a copy from a product shot with another label. A clip is compared by four frames.
+Cropped, rotated or retouched pictures and recut clips are not noticed, so put those in one group with `--group-column`.
+Copies stay in one fold. A copy of a training picture is left out of validation and of scores, and a copy of a captioned
+picture is never model-labelled.
+
+A model keeps the fingerprints of all that it has learnt from or validated on, also before an `--init`. They hold no
+name, and too little to draw a picture from. For a model with no such list, copies of the data's training split are left
+out.
 """
 
 import os

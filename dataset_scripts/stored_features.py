@@ -1,6 +1,13 @@
 """Features that were computed elsewhere: their files, which input has which, and their faults.
 
-No file is ever loaded whole.
+`--features` takes a folder with `ID.npy` or `ID.npz` for each input; an `.npz` or HDF5 file with `ids` and `features`,
+or with an array for each id; or the bottom-up attention `.tsv` of Anderson et al. A column `features` of the data needs
+no flag. No file is loaded whole, and pickles never.
+
+An input is one vector or many, up to 2**24 numbers. Rows of zeros at its end are padding. It is found by its id or file
+name, then without the extension, folders and case, then by its number. Inputs that are missing, are not finite or
+differ in width are named before training. A model cannot tell that features of the right width come from another
+extractor.
 """
 
 import base64

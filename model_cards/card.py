@@ -18,7 +18,7 @@ _SCORES = _TEXT_SCORES | {"object_map": "Object mAP", "tag_accuracy": "Tag accur
 LABEL_SOURCES = {"objects": "Object labels", "tags": "Source of the model-labelled supertags"}
 _UNCHANGED = "keeps its starting weights, since training did not clearly improve on them"
 _PLAIN_STYLE = "in lower case, without punctuation"
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _USAGE = f"""```python
 {{imports}}
 
@@ -136,7 +136,7 @@ def _metadata(record: Record, title: str) -> Record:
         "pipeline_tag": "image-to-text",
         "tags": ["image-captioning", record["model"]["architecture"], *objectives[-1:]],
     }
-    if _HUB_ID.fullmatch(base := record["model"].get("base_model") or record["model"]["backbone"]):
+    if HUB_ID.fullmatch(base := record["model"].get("base_model") or record["model"]["backbone"]):
         metadata["base_model"] = base
     if validation := last["validation"]:
         name = last["data"]["name"] or "unnamed"

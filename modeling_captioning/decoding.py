@@ -1,4 +1,13 @@
-"""Greedy decoding, sampling and beam search, for any model that has a `step`."""
+"""Greedy decoding, sampling and beam search, for any model that has a `step`.
+
+A beam's score is its log-probability / tokens ** `length_penalty`, with the end token counted. Consensus picks the beam
+with the highest mean CIDEr-D against `consensus_samples` samples, which are drawn with fixed numbers, so a picture
+always gets the same caption. Sampling takes `temperature`, `top_k` and `top_p`, and cuts nothing off unless asked.
+
+Every way takes `max_new_tokens`, `min_new_tokens`, `max_length`, `min_length`, `no_repeat_ngram_size`,
+`repetition_penalty`, `suppress_tokens`, `bad_words_ids`, `non_final_tokens` (words that cannot end a caption),
+`logits_processor` and `stopping_criteria`. Other settings are refused.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -266,8 +275,8 @@ def beam_search(
     """The `returned` best captions of each input, by log-probability / tokens ** length_penalty.
 
     A caption ends when its end token is among a step's `beams` best continuations, or at `max_steps`. An input is
-    done once no beam can overtake its ended captions. If fewer captions exist than are asked for, the rest are
-    empty and score minus infinity.
+    done once no beam can overtake its ended captions, even if the model's `search_horizon` of further tokens were
+    certain. If fewer captions exist than are asked for, the rest are empty and score minus infinity.
     """
     config, count, device = model.config, len(state.slots), state.slots.device
     state = state.fan_out(beams)
@@ -311,9 +320,11 @@ def beam_search(
         first_rows = torch.arange(len(inputs), device=device)[:, None] * beams
         state = state.inherit((first_rows + parents.gather(1, order)).flatten())
 
+        longest = min(length + model.search_horizon, max_steps)
+        may_win = scores[:, 0] / max(longest**length_penalty, (length + 1) ** length_penalty) > best_scores[inputs, -1]
+        scores = scores.where(may_win[:, None], -torch.inf)  # So a caption does not depend on when rows are dropped.
         if worth_pruning(length - 1, device):
-            best_possible = scores[:, 0] / max(max_steps**length_penalty, (length + 1) ** length_penalty)
-            open_inputs = (best_possible > best_scores[inputs, -1]).nonzero()[:, 0]
+            open_inputs = may_win.nonzero()[:, 0]
             if len(open_inputs) == 0:
                 break
             if len(open_inputs) < len(inputs) and not hooks.keeps_rows:

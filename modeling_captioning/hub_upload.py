@@ -1,6 +1,11 @@
 """Uploads a model folder to the Hub in one commit, which also deletes what is left of the model before it.
 
 Only `private=False` lets anything become public.
+
+Only the model's own files go up: no checkpoint, log or out-of-fold caption. Names of inputs in an older model's record
+are taken out of the uploaded copy. One commit adds the new model and deletes what is left of the old one; other files
+stay. What was pushed before stays in the repository's history. A push never changes a repository's visibility, and a
+recipe cannot make a model public. None of this covers what you push through transformers itself.
 """
 
 import json

@@ -57,6 +57,18 @@ def pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
 
 
+class RoundedLinear:
+    """Frozen linear layers side by side, as one product in bfloat16. The tanh GELU after it costs no further pass."""
+
+    def __init__(self, *layers: nn.Linear, with_gelu: bool = False) -> None:
+        self.packed = pack(torch.cat([layer.weight.bfloat16() for layer in layers]))
+        self.bias, self.with_gelu = torch.cat([layer.bias for layer in layers]).bfloat16(), with_gelu
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        after: Any = ("gelu", [], "tanh") if self.with_gelu else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), self.packed, self.bias, *after)
+
+
 class PackedConvolution(nn.Module):
     """A frozen `nn.Conv2d`, and the ReLU after it if there is one."""
 

@@ -1,4 +1,19 @@
-"""The one way in for pictures, clips and stored features, so that training and captioning see the same numbers."""
+"""The one way in for pictures, clips and stored features, so that training and captioning see the same numbers.
+
+Pictures may be JPEG, PNG, WebP, AVIF, TIFF, BMP, PNM, JPEG 2000, GIF or, with the `heic` extra, HEIC. Clips may be
+animations, folders of frames, MP4, MOV, 3GP, AVI, WebM, MKV, MPEG, FLV, WMV or Ogg. SVG and playlists are refused. An
+array holds integers, or floats from 0 to 1, with frames as a fourth axis in front; in doubt, a tensor has its channels
+first and an array last. The pipeline takes a list as a batch, so nest a list of frames.
+
+The model sees what a viewer shows, as 8-bit sRGB, with orientation, pixel shape and any ICC profile applied. What is
+transparent becomes white, or grey behind a white drawing. A large JPEG is decoded at a reduced size where that leaves
+twice the model's pixels. HDR video is not tone-mapped, nor interlaced video deinterlaced. For n frames, a clip is cut
+into n equal spans, and each gives the frame on show in its middle.
+
+A picture may have 175 million pixels, a frame 40 million, a clip 250,000 frames, and an animation 10 billion pixels in
+all. A download may take 1 GiB and 300 seconds. A file that cannot be read raises `MediaError`, a `ValueError` with a
+`file` and a `reason`. A cut-off recording that stores no total length may be read as a shorter clip.
+"""
 
 import http.client
 import io

@@ -1,6 +1,7 @@
 """`Captioner`: all that training, scoring and captioning ask of a model, and what our architectures share."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -116,6 +117,7 @@ class Captioner(FolderModel, GenerationMixin):
     is_pretrained = False  # Whether the decoder, too, comes with published weights. Such a decoder is slow.
     takes_facts = False
     teaches_by_sampling = False  # Whether a student learns more from its samples than from its best caption.
+    search_horizon = math.inf  # How far beam search looks ahead before it stops. transformers looks no step ahead.
     drops_cut_sentence = False  # Whether a text that reaches its limit ends on its last whole sentence.
     confidence_samples = 32  # How many samples a caption is compared with.
     confidence_batch_size = 16
@@ -485,7 +487,7 @@ class Captioner(FolderModel, GenerationMixin):
         if self.likely_words is None or "gate" not in state.memory:
             return Step(word_logits, tag_logits, state)
         gate = self.likely_words.gate_after(state.memory["gate"], last_words)  # (captions, first tokens)
-        word_logits = word_logits.index_add(1, self.likely_words.first_tokens, gate.to(word_logits.dtype))
+        word_logits = word_logits.index_add_(1, self.likely_words.first_tokens, gate.to(word_logits.dtype))
         return Step(word_logits, tag_logits, state.remember(gate=gate))
 
     def first_state(self, context: Tensors, memory: Tensors) -> DecoderState:
@@ -942,6 +944,11 @@ class Captioner(FolderModel, GenerationMixin):
     def frame_features(self, pixels: Tensor) -> Tensor:
         """What `encode` gives for one frame, without the channels of motion or of a word tower."""
         return self.encode(pixels)[..., : self.config.feature_size].float()
+
+    @property
+    def has_published_base(self) -> bool:
+        """Whether it differs from a published SmolVLM only by its adapters and its likely words."""
+        return False
 
     def adapter_layers(self) -> dict[str, Any]:
         """Its layers with adapters, by their names in the published model."""

@@ -32,6 +32,7 @@ _FRAMES_FOR_WORDS = 8
 _TOKENS_AT_ONCE = 600  # Until the backward pass, each holds 2 MB of activations.
 
 LORA_SCALE = 2  # alpha / rank
+_PICTURE_LORA_SCALE = 0.3  # A whole matrix moves faster than the product of two narrow ones.
 
 Rotation = tuple[Tensor, Tensor]  # The cosines and sines of each token's position, (tokens, 1, head size).
 
@@ -125,6 +126,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     card_title = "Vision-language captioner"
     card_summary = "A pretrained vision-language model, whose LoRA adapters act on the caption's tokens alone."
     is_pretrained = teaches_by_sampling = takes_facts = True
+    search_horizon = 5  # A longer run of tokens is hardly ever certain, and waiting for one takes twice the steps.
     starting_point = "lora"
     confidence_samples = 8  # Each costs as much as a hundred of an LSTM's.
     default_decoding: ClassVar[dict[str, Any]] = {"num_beams": 1}
@@ -134,6 +136,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         self.layers: Any = nn.ModuleList(LlamaLayer(config) for _ in range(config.num_layers))
         self.final_norm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
         self._prefixes: dict[bytes, _KeptPrefix] | None = None
+        self.picture_lora: Any = None
         self.post_init()
         self.freeze_as_configured()
 
@@ -230,6 +233,24 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
                 layers[f"model.text_model.layers.{index}.{part}.{own}"] = layer
         return layers
 
+    @property
+    def has_published_base(self) -> bool:
+        return not self.config.train_backbone and self.processor.image_size == self.config.vision_config.image_size
+
+    def adapt_prefix(self, rank: int) -> None:
+        """From now on the adapters act on every token, as they would if merged, and one more on the picture's.
+
+        Such a model is only for merging: its folder could not tell it from the usual kind.
+        """
+        for layer in self.adapter_layers().values():
+            layer.widen(rank)
+        self.picture_lora = nn.Parameter(torch.zeros(2 * [self.config.feature_size], device=self.device))
+
+    def adapted_projection(self) -> Tensor:
+        """The weight that makes the picture's tokens, with its adapter merged in."""
+        weight = self.encoder.projection.weight
+        return weight + _PICTURE_LORA_SCALE * self.picture_lora @ weight
+
     def word_features(self, inputs: Tensors) -> Tensor:
         features = inputs["features"]
         if features.shape[-1] != self.config.encoded_size:
@@ -240,7 +261,7 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
     def prepare_for_training(self, rows: Any) -> None:
         """On a CPU a prefix costs more than a step on its caption, so from now on prefixes are kept in memory."""
         self.encoder.drop_fast_copies()  # The features are in the cache by now.
-        if self.device.type != "cpu" or self.config.train_backbone:
+        if self.device.type != "cpu" or self.config.train_backbone or self.picture_lora is not None:
             self._prefixes = None
         elif self._prefixes is None:
             self._prefixes = {}
@@ -310,7 +331,10 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
             for ids in (config.tokens_before_picture, config.tokens_after_picture[:1])
         )
         told, asked = self.word_embedding(facts).expand(tokens.shape[0], -1, -1), self.word_embedding(request)
-        picture = torch.cat([before, tokens.to(before.dtype), after, told], 1)
+        tokens = tokens.to(before.dtype)
+        if self.picture_lora is not None:
+            tokens = tokens + _PICTURE_LORA_SCALE * tokens @ self.picture_lora.T
+        picture = torch.cat([before, tokens, after, told], 1)
         # Rotary positions are relative. So a prefix with facts starts earlier, and every caption starts at one place.
         first = -facts.shape[0]
         if self._prefixes is None or not tokens.is_cpu:
@@ -331,9 +355,11 @@ class VlmCaptionerForConditionalGeneration(Captioner, GenerationMixin):
         count, length, _ = x.shape
         packing = Packing(count, length, torch.arange(count * length, device=x.device))
         x, rotation, layers = x.flatten(0, 1), self._rotation(first_position + packing.step_of_token), []
+        adapted = self.picture_lora is not None
         for index, layer in enumerate(self.layers):
-            x, key_values = layer.read_prefix(x, packing, rotation, None if earlier is None else earlier[:, index])
-            layers.append(key_values.half())
+            seen = None if earlier is None else earlier[:, index]
+            x, key_values = layer.read_prefix(x, packing, rotation, seen, adapted)
+            layers.append(key_values if adapted else key_values.half())
         return torch.stack(layers, 1)
 
     def _rotation(self, positions: Tensor) -> Rotation:
@@ -418,6 +444,13 @@ class AdaptedLinear(nn.Module):
         initialization.uniform_(self.lora_a, -bound, bound)
         initialization.zeros_(self.lora_b)
 
+    def widen(self, rank: int) -> None:
+        """Raises the adapter's rank, and changes no output."""
+        (old_rank, inputs), bound = self.lora_a.shape, 1 / math.sqrt(self.weight.shape[1])
+        more = self.lora_a.new_empty(rank - old_rank, inputs).uniform_(-bound, bound)
+        self.lora_a = nn.Parameter(torch.cat([self.lora_a.detach(), more]))
+        self.lora_b = nn.Parameter(functional.pad(self.lora_b.detach(), (0, rank - old_rank)))
+
     def multiply_in(self, dtype: torch.dtype) -> None:
         """The published weights have 16 bits, so holding them in those loses nothing. Any others stay as they are."""
         if self.weight.dtype != dtype:
@@ -455,13 +488,13 @@ class LlamaLayer(nn.Module):
         self.down_proj = AdaptedLinear(config.feed_forward_size, size, rank)
 
     def read_prefix(
-        self, x: Tensor, packing: Packing, rotation: Rotation, earlier: Tensor | None = None
+        self, x: Tensor, packing: Packing, rotation: Rotation, earlier: Tensor | None, adapted: bool
     ) -> tuple[Tensor, Tensor]:
-        """The picture and the prompt go through the layer as it was published. Also returns their keys and values.
+        """For the picture and the prompt, which as a rule are not `adapted`. Also returns their keys and values.
 
         `earlier` holds the keys and values of a first part that has been read already.
         """
-        queries, key_values = self._project(x, packing, rotation, adapted=False)
+        queries, key_values = self._project(x, packing, rotation, adapted)
         seen, visible = key_values, None
         if earlier is not None:
             seen = torch.cat([earlier.to(key_values.dtype), key_values], 3)
@@ -471,7 +504,7 @@ class LlamaLayer(nn.Module):
         attended = functional.scaled_dot_product_attention(
             queries.transpose(1, 2), keys, values, visible, is_causal=earlier is None
         )
-        return self._finish(x, packing.pack(attended.transpose(1, 2).flatten(2)), adapted=False), key_values
+        return self._finish(x, packing.pack(attended.transpose(1, 2).flatten(2)), adapted), key_values
 
     def forward(
         self, x: Tensor, packing: Packing, rotation: Rotation, state: DecoderState, name: str

@@ -19,7 +19,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .configuration_captioning import I3DConfig
-from .layers import FEWEST_WEIGHTS, PackedConvolution, PackedLinear, is_always_faster, suits
+from .layers import FEWEST_WEIGHTS, PackedConvolution, PackedLinear, RoundedLinear, is_always_faster, suits
 from .modeling_i3d import I3DModel
 
 # A CPU is fastest on a few pictures at a time, whose activations stay in its cache.
@@ -320,7 +320,7 @@ class RoundedTower(nn.Module):
     def __init__(self, backbone: Any) -> None:
         super().__init__()
         self.embeddings, self.final_norm = backbone.embeddings, backbone.post_layernorm
-        self.layers = [_RoundedLayer(layer) for layer in backbone.encoder.layers]
+        self.layers = [_RoundedLayer(layer, backbone.config.hidden_act) for layer in backbone.encoder.layers]
         self.head = getattr(backbone, "head", None)
 
     def forward(self, pixels: Tensor, **options: Any) -> BaseModelOutputWithPooling:
@@ -333,26 +333,21 @@ class RoundedTower(nn.Module):
 
 
 class _RoundedLayer:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, activation: str) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self.norms, self.activation = (layer.layer_norm1, layer.layer_norm2), mlp.activation_fn
+        self.norms = (layer.layer_norm1, layer.layer_norm2)
         self.heads, self.scale = attention.num_heads, attention.scale
-        self.into_attention = _rounded(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.out_of_attention, self.up, self.down = _rounded(attention.out_proj), _rounded(mlp.fc1), _rounded(mlp.fc2)
+        self.into_attention = RoundedLinear(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.out_of_attention, self.down = RoundedLinear(attention.out_proj), RoundedLinear(mlp.fc2)
+        self.up = RoundedLinear(mlp.fc1, with_gelu=activation == "gelu_pytorch_tanh")
+        self.activation = nn.Identity() if self.up.with_gelu else mlp.activation_fn
 
     def __call__(self, x: Tensor) -> Tensor:
-        projected = functional.linear(self.norms[0](x).bfloat16(), *self.into_attention)
-        x = x + functional.linear(self._attend(projected), *self.out_of_attention)
-        hidden = self.activation(functional.linear(self.norms[1](x).bfloat16(), *self.up))
-        return x + functional.linear(hidden, *self.down)
+        x = x + self.out_of_attention(self._attend(self.into_attention(self.norms[0](x))))
+        return x + self.down(self.activation(self.up(self.norms[1](x))))
 
     def _attend(self, projected: Tensor) -> Tensor:
         """torch's fused attention is no faster in bfloat16 than in float32, and this is twice as fast."""
         queries, keys, values = projected.unflatten(1, (3, self.heads, -1)).permute(1, 2, 0, 3).contiguous()
         heads = zip(queries * self.scale, keys, values, strict=True)
         return torch.cat([(query @ key.T).softmax(-1) @ value for query, key, value in heads], 1)
-
-
-def _rounded(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
-    weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
-    return weight.bfloat16(), bias.bfloat16()

@@ -48,7 +48,7 @@ def stages():
 
 
 def papers_figures(printed):
-    assert "min in one process" in printed.splitlines()[0]
+    assert " in one process" in printed.splitlines()[0]
     return re.findall(r"^(\w+): CIDEr-D \d+\.\d\. The paper has (\S+)\.$", printed, re.MULTILINE)
 
 

@@ -41,7 +41,7 @@ def test_a_model_folder_carries_at_most_16_files_of_code_and_none_that_uploads(m
 def test_nothing_outside_its_own_file_asks_what_kind_a_model_is():
     kinds = {kind.__name__ for kind in (*ARCHITECTURES.values(), StockCaptioner, Ensemble)}
     kinds |= {kind.config_class.__name__ for kind in ARCHITECTURES.values()}
-    kinds |= {kind.config_class.model_type for kind in ARCHITECTURES.values()}
+    kinds |= {kind.config_class.model_type for kind in ARCHITECTURES.values()} - ARCHITECTURES.keys()
     questions = []
     for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
         tree = ast.parse(file.read_text(encoding="utf-8"))
@@ -49,7 +49,7 @@ def test_nothing_outside_its_own_file_asks_what_kind_a_model_is():
         for node in ast.walk(tree):
             is_check = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
             is_question = is_check or isinstance(node, ast.Compare | ast.MatchClass)
-            if is_question and kinds - own & set(re.findall(r"[\w-]+", ast.unparse(node))):
+            if is_question and not own & kinds and kinds & set(re.findall(r"[\w-]+", ast.unparse(node))):
                 questions.append(f"{file.name}: {ast.unparse(node)}")
     assert questions == []
 

@@ -1,4 +1,11 @@
-"""Fits a model's confidence to how good its validation captions are."""
+"""Fits a model's confidence to how good its validation captions are.
+
+A confidence rises with the caption's mean CIDEr-D against 32 of the model's samples, or 8 for a language model, along a
+logistic curve that is fitted on up to 300 unseen inputs. With 200 or more it is a `probability`: the chance of a
+CIDEr-D of 50 or more and no wrong fact. It falls, to 0.4 of that at the least, for an input whose feature is more
+unusual than 98% of the validation inputs'. An ensemble, and a model that is asked in another way than it was trained,
+give a `ranking`.
+"""
 
 import math
 from collections.abc import Callable, Sequence, Sized

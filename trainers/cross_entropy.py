@@ -108,7 +108,6 @@ class CaptionTrainer(ValidatingTrainer):
 
     def _adopt(self, model: Any) -> None:
         self.captioner = as_captioner(model, self._given_processor)
-        self._backbone = set(self.captioner.backbone_parameters())
         self.record, self._seen_before = record_of(self.captioner), seen_by(self.captioner)
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
             delattr(self, name)  # It was computed for the last model.
@@ -168,7 +167,7 @@ class CaptionTrainer(ValidatingTrainer):
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             optimizer = super().create_optimizer(model)
-            backbone, rate = self._backbone, self.args.backbone_learning_rate
+            backbone, rate = set(self.captioner.backbone_parameters()), self.args.backbone_learning_rate
             for group in list(optimizer.param_groups):
                 if moved := [weight for weight in group["params"] if weight in backbone]:
                     group["params"] = [weight for weight in group["params"] if weight not in backbone]

@@ -54,6 +54,7 @@ class Ensemble(Captioner):
         super().__init__(first.config)
         self.models: Any = nn.ModuleList(members)
         self._processor, self.likely_words = first.processor, first.likely_words
+        self.search_horizon = first.search_horizon
         self.generation_config = copy.deepcopy(first.generation_config)
         self.attach(NGRAMS_NAME, first.files.get(NGRAMS_NAME))
         attach_seen(self, _seen_by_any(members))

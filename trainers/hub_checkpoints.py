@@ -1,4 +1,10 @@
-"""Pushes to the Hub during training, in the background, and fetches a pushed checkpoint again."""
+"""Pushes to the Hub during training, in the background, and fetches a pushed checkpoint again.
+
+At each checkpoint, `--hub-strategy every_save` (the default) pushes the model, `checkpoint` also `last-checkpoint/`,
+`all_checkpoints` also `checkpoint-N/`, and `end` nothing. Uploads run in the background, and one that fails is a
+warning. A waiting checkpoint is skipped for a newer one, except under `all_checkpoints` or `--hub-always-push`. To
+start anew in place of resuming, delete `latest_checkpoint.json` from the repository.
+"""
 
 import json
 import logging

@@ -1,4 +1,18 @@
-"""Finds the words that a model's classifier is to know, and which inputs have them, in captions, labels and columns."""
+"""Finds the words that a model's classifier is to know, and which inputs have them, in captions, labels and columns.
+
+The classifier knows the 500 commonest words of the captions, object labels and columns of facts. It is fitted anew in
+each fold, on up to 5,000 inputs, and needs a frozen backbone and an XE stage. A word's logit is a fitted sum of its
+nearness to the picture in SigLIP's space, a ridge regression on the training pictures, and its frequency. The decoder
+is told in three ways:
+
+- A language model reads about six words in its prompt. In training those are the words that the classifier would give
+  had it not seen that caption, so the decoder learns how far to trust them. A form gets none, since the model would
+  write the names that it knows in place of those on a label.
+- A gate adds half of log p(word | picture) / p(word) to a word's first token, until the caption has it. A language
+  model on varied prose gets no gate, since it has better words than the user's few.
+- For titles, `likely_word_bonus` times p(word | picture) - p(word) is added to the score of each beam that has the
+  word.
+"""
 
 import math
 import re

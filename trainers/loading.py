@@ -6,14 +6,9 @@ from typing import Any
 import torch
 
 from modeling_captioning.bundled import load_bundled
-from modeling_captioning.devices import best_device
 from modeling_captioning.loading import is_stock, load_model
 from modeling_captioning.modeling_base import Captioner
-from trainers.ensemble import Ensemble
-from trainers.stock.captioner import StockCaptioner
-from trainers.stock.loading import fastest_dtype, is_as_published, lighter_pictures
-
-_LONGEST_ANSWER = 400  # tokens
+from trainers.stock.captioner import StockCaptioner, is_of_transformers, stock_for_captioning
 
 
 def as_captioner(model: Any, processor: Any = None, dtype: Any = torch.float32) -> Captioner:
@@ -38,30 +33,27 @@ def for_captioning(model: Any, device: Any = None, **settings: Any) -> Captioner
     """As `captioner.pipeline` loads it: None is the bundled model, and a list is an ensemble."""
     sources = model if isinstance(model, list | tuple) else [model]
     hub_options = {name: settings[name] for name in settings.keys() & {"revision", "token"}}
-    stock = [source for source in sources if _is_of_transformers(source, **hub_options)]
+    stock = [source for source in sources if is_of_transformers(source, **hub_options)]
     if stock and len(sources) > 1:
         name = stock[0] if isinstance(stock[0], str | Path) else type(stock[0]).__name__
         raise ValueError(f"{name} is a model of transformers, and an ensemble takes only this package's own.")
     if "dtype" in settings and not all(isinstance(source, str | Path | None) for source in sources):
         raise ValueError("dtype applies when a model is loaded. For a model in memory, call model.to(dtype).")
     if stock:
-        return _stock_for_captioning(stock[0], device, settings, hub_options)
+        return stock_for_captioning(stock[0], device, settings, hub_options)
     if settings.keys() & {"prompt", "image_processor"}:
         raise ValueError(
             "This package's own models write as they were trained to, and take no prompt and no --image-processor. "
             "Leave it out, or leave out --model to ask SmolVLM."
         )
     models = [_own_for_captioning(source, settings.get("dtype"), hub_options) for source in sources]
-    loaded = models[0] if len(models) == 1 else Ensemble(models)
+    loaded = models[0]
+    if len(models) > 1:
+        from trainers.ensemble import Ensemble  # It imports `datasets`, which one model can do without.
+
+        loaded = Ensemble(models)
     loaded.use_processor(settings.get("processor"))
     return loaded
-
-
-def _is_of_transformers(source: Any, **hub_options: Any) -> bool:
-    if isinstance(source, str | Path):
-        return is_stock(source, **hub_options)
-    # One of ours that was loaded with remote code has classes of its own.
-    return isinstance(source, StockCaptioner) or not (source is None or hasattr(source, "best_captions"))
 
 
 def _own_for_captioning(source: Any, dtype: Any, hub_options: dict[str, Any]) -> Captioner:
@@ -73,24 +65,3 @@ def _own_for_captioning(source: Any, dtype: Any, hub_options: dict[str, Any]) ->
     loaded = load_model(source, dtype or "auto", **hub_options)
     loaded.encoder.is_exact = dtype in ("float32", torch.float32)
     return loaded
-
-
-def _stock_for_captioning(source: Any, device: Any, settings: dict[str, Any], hub_options: dict[str, Any]) -> Captioner:
-    if isinstance(source, StockCaptioner):
-        if settings:
-            raise ValueError(f"A StockCaptioner holds its own settings. Give {min(settings)} to that.")
-        return source
-    if not isinstance(source, str | Path):
-        return StockCaptioner(source, **settings) if settings else StockCaptioner.of(source, None)
-    suited: dict[str, Any] = {"dtype": "auto"}  # A model that this package has trained reads pictures as it did then.
-    if is_as_published(source, **hub_options):
-        device = best_device() if device is None else torch.device("cpu" if device == -1 else device)
-        suited["dtype"] = fastest_dtype(source, device, **hub_options)
-        if not settings.keys() & {"processor", "image_processor"}:
-            suited["image_processor"] = lighter_pictures(source, device, **hub_options)
-    model = StockCaptioner(source, **suited | settings)
-    if "prompt" in settings and model.processor.family == "chat":
-        model.drops_cut_sentence = True
-        if not (model.generation_config.max_new_tokens or model.generation_config.max_length):
-            model.set_decoding({"max_new_tokens": _LONGEST_ANSWER})
-    return model

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import TrainerState, TrainingArguments
 
+from caption_common.messages import installed_version
 from caption_metrics.scoring import interval_of_mean
 from dataset_scripts.schema import all_captions, model_captions
-from model_cards.versions import installed_version
 from trainers.rows import Rows, evenly, vectors_of
 from trainers.validation import Validation
 

@@ -2,6 +2,11 @@
 
 A bag sums the words' directions in the backbone's text tower. The rest is fitted on some hundreds of real pictures, so
 a decoder that learns from such features also reads real ones.
+
+The bridge adds up a sentence's words in SigLIP's text tower, with more weight on rare ones, and maps the sum to a
+picture's feature by a ridge regression. It adds noise as large as that regression's errors, as CapDec (Nukrai, Mokady
+and Globerson, 2022) does. It sees no word order, so it cannot teach who does what to whom. With a SigLIP `--backbone`
+of your own, it is fitted on the data, and needs 200 pictures. Sentences whose ids are in `--data` are left out.
 """
 
 from collections import Counter

@@ -1,4 +1,14 @@
-"""Captions a split, on any number of processes, and scores the result."""
+"""Captions a split, on any number of processes, and scores the result.
+
+CIDEr-D picks the weights where it can. It gives no weight to what all captions say, and little to long ones. So its sum
+with ROUGE-L picks them with under 8 validation inputs, with captions of over 25 words, or where one input's caption
+scores a ROUGE-L of over 70 against another's. With under 50 inputs, document frequencies come from the training
+captions.
+
+In the log, `reward`, `baseline` and `advantage` are means over the samples, times 100 unless a function is part of the
+reward. `rewards/NAME/mean` is one part of it, in its own units. `entropy` is that of the next token: near 0, the model
+has stopped exploring. The RL `loss` says little.
+"""
 
 import statistics
 from dataclasses import dataclass, field

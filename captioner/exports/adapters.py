@@ -52,7 +52,7 @@ _BICUBIC = 3
 def write_adapters(model: Any, options: dict[str, Any], folder: Path) -> str:
     """Returns how to use them."""
     layers, config, processor = model.adapter_layers(), model.config, model.processor
-    if model.config.train_backbone or processor.image_size != config.vision_config.image_size:
+    if not model.has_published_base:
         raise ValueError("Adapters cannot hold a trained vision tower or another --image-size. Leave out --peft.")
     if options["num_beams"] > 1:
         raise ValueError("peft has no beam search for these adapters. Leave out --num-beams.")
@@ -93,19 +93,25 @@ def write_adapters(model: Any, options: dict[str, Any], folder: Path) -> str:
     return _USAGE.format(hints=hints, filling=FILLING_LINES if config.context_columns else "")
 
 
-def _write_processor(config: Any, base: dict[str, Any], folder: Path, is_told: bool) -> None:
-    """It scales a picture as ours does, and asks for the caption in the words that the model was trained with."""
+def published_processor(config: Any, base: dict[str, Any]) -> Any:
+    """SmolVLM's own, set to scale a picture as ours does. llama.cpp reads only the `size`, to cut tiles by."""
+    size = {"longest_edge": config.vision_config.image_size}
     try:
         with quiet_loading():
-            published = AutoProcessor.from_pretrained(
-                config.backbone_name, do_image_splitting=False, do_resize=False, resample=_BICUBIC, **base
+            return AutoProcessor.from_pretrained(
+                config.backbone_name, do_image_splitting=False, do_resize=False, size=size, resample=_BICUBIC, **base
             )
     except (OSError, ValueError, ImportError) as error:
         require_processor_libraries(error, config.backbone_name)
         raise ValueError(
-            f"Adapters need their base model, {config.backbone_name}, which cannot be loaded: "
+            f"The export needs its base model, {config.backbone_name}, which cannot be loaded: "
             f"{str(error).strip().splitlines()[0]}"
         ) from error
+
+
+def _write_processor(config: Any, base: dict[str, Any], folder: Path, is_told: bool) -> None:
+    """It asks for the caption in the words that the model was trained with."""
+    published = published_processor(config, base)
 
     def literal(tokens: list[int]) -> str:
         """So that the prompt is never read as Jinja."""

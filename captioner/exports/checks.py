@@ -1,6 +1,7 @@
 """Compares an export with the model that it was made from, on the user's pictures or on drawn ones."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 
 from caption_metrics import score
-from captioner.exports.caption import Captioner
+from captioner.exports.caption import Captioner, cores
 from captioner.runs.data import with_context_of
 from dataset_scripts.checking import problems_of
 from dataset_scripts.loading import to_datasets
@@ -18,7 +19,7 @@ from dataset_scripts.selection import keep_inputs
 
 _LEAST_COSINE, _LEAST_INT8_COSINE, _LEAST_SAME_SHARE = 0.9999, 0.9, 0.75
 
-_DRAWN_FOR_TRIAL = 8
+_DRAWN_FOR_TRIAL, _BATCH = 8, 16
 
 Sample = tuple[Any, dict[str, Any]]  # A picture, and its facts.
 
@@ -37,24 +38,35 @@ def drawn_pictures(count: int) -> list[Image.Image]:
     return pictures
 
 
-@torch.no_grad()
 def require_same(model: Any, export: Captioner, samples: Sequence[Sample]) -> None:
     """Rounding may turn a near tie between two captions round, so a rare difference is allowed."""
-    same = 0
-    for picture, facts in samples:
-        own, exported = model.encoded(model.processor(images=picture, context=facts or None)), export.encode(picture)
-        if not _cosine(own["features"].float().numpy(), exported) >= _LEAST_COSINE:
-            raise ValueError("The exported backbone does not give the model's features, so nothing was written.")
-        same += model.caption(own)[0] == export.describe(exported, facts)[0]
-    if same < _LEAST_SAME_SHARE * len(samples):
+    pairs = list(zip(own_outputs(model, samples), outputs_of(export, samples), strict=True))
+    if not all(_cosine(own[0], exported[0]) >= _LEAST_COSINE for own, exported in pairs):
+        raise ValueError("The exported backbone does not give the model's features, so nothing was written.")
+    if (same := sum(own[1] == exported[1] for own, exported in pairs)) < _LEAST_SAME_SHARE * len(samples):
         raise ValueError(
             f"The export gives the model's caption for only {same} of {len(samples)} pictures, so nothing was written."
         )
 
 
+@torch.no_grad()
+def own_outputs(model: Any, samples: Sequence[Sample]) -> list[tuple[np.ndarray, str]]:
+    """The model's features and caption of each sample. Decoding is several times as fast in batches."""
+    outputs: list[tuple[np.ndarray, str]] = []
+    for start in range(0, len(samples), _BATCH):
+        pictures, facts = zip(*samples[start : start + _BATCH], strict=True)
+        inputs = model.encoded(model.processor(images=list(pictures), context=list(facts) if facts[0] else None))
+        outputs += zip(inputs["features"].float().numpy(), model.caption(inputs), strict=True)
+    return outputs
+
+
 def outputs_of(export: Captioner, samples: Sequence[Sample]) -> list[tuple[np.ndarray, str]]:
-    encoded = [(export.encode(picture), facts) for picture, facts in samples]
-    return [(features, export.describe(features, facts)[0]) for features, facts in encoded]
+    def run(sample: Sample) -> tuple[np.ndarray, str]:
+        features = export.encode(sample[0])
+        return features, export.describe(features, sample[1])[0]
+
+    with ThreadPoolExecutor(cores()) as pool:
+        return list(pool.map(run, samples))
 
 
 def cost_of_int8(before: list, after: list, references: list[list[str]] | None) -> dict[str, Any]:

@@ -166,7 +166,8 @@ class _Decoder:
 
             scores, going = g.TopK(g.Where(ends, _NEVER, totals), [min(beams, tried)], outputs=2)
             following = self._extended(state, output, g.Gather(words, going), g.Gather(parents, going))
-            reach = g.Max(g.Pow(g.Add(length, 1.0), penalty), self.steps**penalty)
+            longest = g.Min(g.Add(length, float(self.model.search_horizon)), float(self.steps))
+            reach = g.Max(g.Pow(g.Add(length, 1.0), penalty), g.Pow(longest, penalty))
             may_win = g.Greater(g.Div(g.Gather(scores, 0), reach), g.Gather(final, wanted - 1))
             return may_win, following | {"scores": scores, "final": final, "ended": ended}
 

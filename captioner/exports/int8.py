@@ -13,7 +13,7 @@ _FEWEST_WEIGHTS = 2**8
 # Without VNNI, a processor adds two products in 16 bits, which weights of more than 7 bits could overflow.
 _LARGEST_FACTOR, _LARGEST_STORED = 63, 127
 _MIGRATION = 0.5
-_BLOCK = 32
+_BLOCK = 64
 
 
 def quantise(path: Path, pictures: Iterable[np.ndarray]) -> None:
@@ -54,7 +54,7 @@ def quantise_language_model(graph: onnx.GraphProto) -> None:
             weight is None
             or weight.data_type != TensorProto.FLOAT
             or len(weight.dims) != 2
-            or min(weight.dims) < 2 * _BLOCK
+            or min(weight.dims) < _BLOCK
         ):
             nodes.append(node)
         else:

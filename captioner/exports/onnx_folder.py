@@ -1,4 +1,11 @@
-"""Writes an ONNX export: the graphs, and what its script needs to read media and to spell."""
+"""Writes an ONNX export: the graphs, and what its script needs to read media and to spell.
+
+All decoding is in the graphs, so another language only has to call them as `caption.py` does. `encoder.onnx` takes
+`pixels` (1, 3, height, width), scaled as `export.json` says, and gives `features`. `words.onnx` and `motion.onnx`, if
+they are there, give what is appended to those. `decoder.onnx` takes `features` and `with_confidence`, and gives
+`tokens` and `confidence`. Each token's text is in the `vocabulary` of `export.json`, in hexadecimal if `is_bytes` is
+true. Stored features, video backbones, models of transformers, sampling and repetition penalties are refused.
+"""
 
 import json
 import logging
@@ -11,7 +18,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from captioner.exports import caption, decoder, graphs, int8
-from captioner.exports.checks import cost_of_int8, outputs_of, require_same, sample_inputs
+from captioner.exports.checks import cost_of_int8, outputs_of, own_outputs, require_same, sample_inputs
 from modeling_captioning import media, words
 from modeling_captioning.processing_captioning import CaptioningProcessor
 from modeling_captioning.words import apply_style
@@ -20,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 READER_NAME = "caption_media"
 _CHECKED = 4
-_CALIBRATED = 16
+_CALIBRATED = 8
 
 
 def write_onnx(
@@ -44,13 +51,14 @@ def write_onnx(
     onnx.save(decoder.decoder_graph(model, parts, options, samples), folder / "decoder.onnx")
     write_settings(model, folder)
     write_script(folder, reads_facts=bool(processor.context_columns))
-    exported = caption.Captioner(folder)
+    exported = caption.Captioner(folder, threads=1)
     require_same(model, exported, trial[:_CHECKED])
     if not int8_inputs:
         return {}
 
     logger.info("Calibrating on %d pictures, and measuring the cost on %d.", len(calibration), len(trial))
-    before = outputs_of(exported, trial)
+    model.encoder.is_exact = False  # The cost is against what `captioner caption` writes.
+    before = own_outputs(model, trial)
     for tower in exported.graphs.keys() & {"encoder", "words"}:
         middles = (frames[len(frames) // 2][None] for frames in map(exported.pixels, calibration))
         int8.quantise(folder / f"{tower}.onnx", middles)
@@ -58,7 +66,7 @@ def write_onnx(
         for name in ("start", "step"):
             int8.quantise_language_model(parts[name])
         onnx.save(decoder.decoder_graph(model, parts, options, samples), folder / "decoder.onnx")
-    return {"int8": cost_of_int8(before, outputs_of(caption.Captioner(folder), trial), references)}
+    return {"int8": cost_of_int8(before, outputs_of(caption.Captioner(folder, threads=1), trial), references)}
 
 
 def write_script(folder: Path, reads_facts: bool) -> None:

@@ -140,9 +140,10 @@ def captioned(pipe: Any, inputs: dict[str, Any], batch_size: int, fail: Fail, op
     """Takes each input by its name, in any form that the pipeline does."""
     if not pipe.processor.feature_size and any(map(_is_stored, inputs.values())):
         raise ValueError("This model reads pictures and clips, not stored features. Give it those, without --features.")
-    interval = 0.1 if sys.stderr.isatty() else 30
+    # A log gets a line now and then, and none for a few files.
+    interval, fewest = (0.1, 2) if sys.stderr.isatty() else (30, batch_size + 1)
     with progress_bar(
-        total=len(inputs), desc="Captioning", unit="file", mininterval=interval, disable=len(inputs) <= 1
+        total=len(inputs), desc="Captioning", unit="file", mininterval=interval, disable=len(inputs) < fewest
     ) as progress:
 
         def pass_over(message: str) -> None:

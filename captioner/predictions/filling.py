@@ -1,4 +1,13 @@
-"""A user's table, written again with its empty captions filled in."""
+"""A user's table, written again with its empty captions filled in.
+
+Only a blank cell is filled: one that holds a formula or markup, or is merged with other rows, stays. `--resume` goes on
+in the output and keeps your corrections there. A table in an old code page is never converted, and takes letters
+outside ASCII only if `--encoding` names it. File names and facts that come from formulas must have been calculated and
+saved by a spreadsheet. In LibreOffice, press Ctrl+Shift+F9 to calculate a filled workbook.
+
+A shop would show the `'` that guards a formula. So in a table of WooCommerce or Shopify, such a leading sign is written
+as HTML in a description, and after a space elsewhere. Shopify's rows for further pictures get only their alt text.
+"""
 
 import logging
 import tempfile

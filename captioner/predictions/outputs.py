@@ -1,4 +1,17 @@
-"""The outputs of `captioner caption` that are a file for each input: text, XMP, and a drawn explanation."""
+"""The outputs of `captioner caption` that are a file for each input: text, XMP, and a drawn explanation.
+
+Files are UTF-8 without a byte-order mark; in Excel, open a CSV through Data > From Text/CSV. So that text in a CSV
+cannot become a formula, a caption that starts with `=`, `+`, `-` or `@` gets `'` in front, which reading takes off
+again.
+
+One command at a time may write to an output. If you change that file during a run, your change stays and the run stops.
+`--resume` matches rows by their paths, so use the same working folder. It stops if a caption that it would keep is from
+other weights or another prompt, but never for one that a person wrote or corrected.
+
+An XMP sidecar gets `dc:description` and, for up to 250 characters, the alt text. It keeps all else, and a new one
+starts from the XMP inside the picture. The sidecars are checked with ExifTool, and have not been opened in photo
+managers.
+"""
 
 import hashlib
 import io

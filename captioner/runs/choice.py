@@ -1,4 +1,16 @@
-"""Chooses what a run starts from, says why, and says how long it will take."""
+"""Chooses what a run starts from, says why, and says how long it will take.
+
+The choice reads the data alone, and never the machine. Captions repeat each other if, in a sample of 60, most pairs of
+neighbouring words are in another caption too. They are in another language if the bundled model knows under 45% of
+their words. They follow a form if three tenths of their words and punctuation are common to nearly all of them.
+`--texts`, `--teacher` and `--motion` choose the bundled model. Stored features, `--tokenizer subword` and over 2,000
+captions in another language start a small LSTM from nothing. Each start's settings are in a YAML file in
+`captioner/runs/starts/`.
+
+SmolVLM trains for 90 steps of 8 captions, within 2 to 12 passes, and decodes with 4 beams; a form gets 60 steps at a
+higher rate, and greedy decoding. On a GPU of under 6 GB it trains on the CPU. The bundled model trains for 160 steps of
+16, or in another language for 400 with the layer that reads the picture frozen. It decodes by consensus.
+"""
 
 import logging
 import re
@@ -25,12 +37,14 @@ from captioner.runs.user_settings import UserSettings
 from captioner.runs.validation_inputs import MOST_CROSS_VALIDATED, USUAL_FOLDS, folds_to_train
 from dataset_scripts.schema import all_captions, context_columns, has_stored_features
 from modeling_captioning.devices import measured_speed
+from modeling_captioning.vision import has_bfloat16
 from trainers.arguments import LEAVE_ONE_OUT_SAMPLES
 
 logger = logging.getLogger(__name__)
 
 _NAMES = {VLM: "SmolVLM-256M", BUNDLED: "the bundled model"}
 _FLAGS = {VLM: "--model vlm", BUNDLED: "--init bundled"}
+_BFLOAT16_GAIN = 2.7  # Over a whole run of SmolVLM, against the float32 that is measured.
 _ENOUGH_FOR_A_LANGUAGE = 2000  # captions
 _ENOUGH_FOR_A_SMALL_MODEL = 5000  # captioned inputs
 
@@ -108,12 +122,14 @@ def _student(values: Layer, data: DatasetDict) -> Layer:
 def _tell_time(costs: dict[str, Cost]) -> None:
     """Takes the chosen start first."""
     (cost, other_cost), (_, other), processes = costs.values(), costs, PartialState()
-    speed = measured_speed(processes.device) * processes.num_processes
+    usual = measured_speed(processes.device) * processes.num_processes
+    gain = _BFLOAT16_GAIN if processes.device.type == "cpu" and has_bfloat16() else 1
+    speed, other_speed = (usual * (gain if name == VLM else 1) for name in costs)
     current_display().expect_seconds(cost.training / speed)
     logger.info(
         "The run should take %s here, or less if its inputs are in the cache. With %s, it would start from %s and "
         "take %s.",
-        *(in_words(sum(cost) / speed), _FLAGS[other], _NAMES[other], in_words(sum(other_cost) / speed)),
+        *(in_words(sum(cost) / speed), _FLAGS[other], _NAMES[other], in_words(sum(other_cost) / other_speed)),
     )
 
 

@@ -57,6 +57,8 @@ def read_annotations(source: Any, read_options: dict[str, Any], start: Start, ma
     try:
         return read_for_model(source, read_options, start.reads_objects, may_be_bare)
     except NoCaptionsError as error:
+        if any(name.endswith("_column") for name in read_options):  # It is that column that is missing.
+            raise
         raise ValueError(f"{error} To train on sentences that have no pictures, give them as --texts.") from None
 
 

@@ -9,8 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from caption_common.atomic import holds_model, remove_folder, write_file
-from captioner.runs.migration import opened
-from captioner.runs.stored import StoredRun, differences, portable
+from captioner.runs.stored import StoredRun, differences, opened, portable
 from model_cards.record import parse_record
 from modeling_captioning.model_folder import RECORD_NAME
 

@@ -1,4 +1,14 @@
-"""What the folds of a stage have written, and what follows from that: how long to train, and how sure to be."""
+"""What the folds of a stage have written, and what follows from that: how long to train, and how sure to be.
+
+With no validation split and at most 500 inputs, a run has four folds. From 100 inputs on, a language model trains only
+two of them, unless you give `--folds 4`. Steps are compared by CIDEr-D, plus a ROUGE-L that counts case and
+punctuation, plus the percentage of facts that are right. The starting weights stay unless training beats them by a
+standard error. The vocabulary and the n-gram table come from all inputs.
+
+There is one fold, a hold-out of a tenth, for RL alone, with flags that change validation, with `--train-backbone`, and
+if checkpoints go to the Hub. With folds, RL is dropped if it gains nothing, spoils a form, or makes captions more
+alike.
+"""
 
 import math
 from collections import Counter

@@ -8,9 +8,8 @@ from transformers.trainer_utils import HubStrategy
 
 from captioner.pushing import say_what_goes_up, upload_model
 from captioner.runs.folder import RunFolder
-from captioner.runs.migration import opened
 from captioner.runs.settings import Layer, Settings
-from captioner.runs.stored import StoredRun, differences
+from captioner.runs.stored import StoredRun, differences, opened
 from modeling_captioning.hub_upload import check_repository, open_repository
 from trainers.hub_checkpoints import POINTER_NAME, HubCheckpoints
 

@@ -1,4 +1,11 @@
-"""Picks the inputs on which a model is scored: those that it has not learnt from."""
+"""Picks the inputs on which a model is scored: those that it has not learnt from.
+
+The test split is scored, or else the validation split, less what the model has learnt from; `seen_inputs_left_out`
+counts those. Data with no splits is scored on the pictures that are new to the model. A run's own training data is
+scored on its hold-out, or on its out-of-fold captions; `--split validation` asks for those where old and new pictures
+are mixed. An official split of MS COCO, Flickr8k, Flickr30k, UCM captions, MSR-VTT, MSVD or TGIF stays whole, as any
+does with `--whole-split`, and `seen_inputs_included` then stands beside the score.
+"""
 
 import json
 import logging

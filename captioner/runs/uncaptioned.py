@@ -1,4 +1,13 @@
-"""Finds the inputs that have no caption, and has a teacher label them if there is one."""
+"""Finds the inputs that have no caption, and has a teacher label them if there is one.
+
+Unasked, a small model uses up to 1,000, if there is one for every four captioned inputs. A picture that any other
+annotation file beside the data names is never taken. A model from the bundled start keeps the best three of 48 samples,
+as judged by the text bridge and the nearest captioned pictures; others keep their best beam. The least sure tenth is
+left out. A picture with labels borrows the captions of the three nearest pictures with the same labels.
+
+A teacher's captions are cached as they come. One that was trained from SmolVLM draws 24 samples, and gives the twelve
+that agree best with the rest. `--teacher-options` takes the flags of `captioner caption`, as YAML.
+"""
 
 import json
 import logging
@@ -52,9 +61,7 @@ def uncaptioned_inputs(
     if most == 0:
         return None
     train = data.get("train")
-    rows = zip(train["id"][:], train["file"][:], all_captions(train), strict=True) if train else ()
-    bare = [(name, file) for name, file, captions in rows if not captions]
-    fewest = _LEAST_SHARE * (len(train or ()) - len(bare))
+    fewest = _LEAST_SHARE * sum(map(bool, all_captions(train) if train else ()))
     is_asked = bool(teacher or most)
     if not is_asked and ("train_inputs" in asked or fewest > _MOST_SELF_LABELLED):
         return None
@@ -62,18 +69,11 @@ def uncaptioned_inputs(
         if is_asked:
             raise ValueError(f"Without a --teacher, --uncaptioned needs {FEWEST_TO_VALIDATE} captioned inputs.")
         return None
-    listed = [file for split in data.values() for file in split["file"][:]]
-    options = ReadOptions(**read_options)
-    bare += [(item.id, item.file) for item in unlisted_pictures(source, options, listed)]
-    spoken_for = named_elsewhere([file for _, file in bare], sources_in(source), options.media, files_read)
-    if spoken_for:
-        logger.info("%d pictures are named by other annotations beside the data, and are not used.", len(spoken_for))
-        bare = [(name, file) for name, file in bare if file not in spoken_for]
-    if not is_asked and len(bare) < max(fewest, 1):
+    inputs, spoken_for = bare_pictures(data, source, files_read, read_options)
+    if not is_asked and len(inputs) < max(fewest, 1):
         return None
-    inputs = Dataset.from_dict({"id": [name for name, _ in bare], "file": [file for _, file in bare]})
     most, seed = most or (None if teacher else _MOST_SELF_LABELLED), asked["xe"].get("seed", TrainingArguments.seed)
-    if not (inputs := _usable_and_unseen(keep_inputs(inputs, most, seed), data, spoken_for)):
+    if not (inputs := usable_and_unseen(keep_inputs(inputs, most, seed), data, spoken_for)):
         if is_asked:
             raise ValueError("The data has no usable picture without a caption. Leave out --teacher and --uncaptioned.")
         return None
@@ -81,6 +81,22 @@ def uncaptioned_inputs(
         inputs, "captions", [[]] * len(inputs), (train or next(iter(data.values()))).features["captions"]
     )
     return inputs if teacher else _with_labels_from(train, inputs)
+
+
+def bare_pictures(
+    data: DatasetDict, source: Any, files_read: list[str], read_options: dict[str, Any]
+) -> tuple[Dataset, set[str]]:
+    """The inputs with no caption, listed or not, and the files that are left out since other annotations name them."""
+    train, options = data.get("train"), ReadOptions(**read_options)
+    rows = zip(train["id"][:], train["file"][:], all_captions(train), strict=True) if train else ()
+    bare = [(name, file) for name, file, captions in rows if not captions]
+    listed = [file for split in data.values() for file in split["file"][:]]
+    bare += [(item.id, item.file) for item in unlisted_pictures(source, options, listed)]
+    spoken_for = named_elsewhere([file for _, file in bare], sources_in(source), options.media, files_read)
+    if spoken_for:
+        logger.info("%d pictures are named by other annotations beside the data, and are not used.", len(spoken_for))
+        bare = [(name, file) for name, file in bare if file not in spoken_for]
+    return Dataset.from_dict({"id": [name for name, _ in bare], "file": [file for _, file in bare]}), spoken_for
 
 
 def with_stand_in_captions(inputs: Dataset) -> Dataset:
@@ -102,7 +118,7 @@ def _with_labels_from(train: Dataset | None, inputs: Dataset) -> Dataset:
     return inputs
 
 
-def _usable_and_unseen(inputs: Dataset, data: DatasetDict, spoken_for: set[str]) -> Dataset:
+def usable_and_unseen(inputs: Dataset, data: DatasetDict, spoken_for: set[str]) -> Dataset:
     """A copy of a picture that may be scored, here or by other annotations, must not be trained on."""
     scorable = set(spoken_for)
     for split, rows in data.items():

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from caption_common.messages import printable
+from caption_common.messages import counted, printable
 from caption_metrics.diagnostics import describe_mistakes
 from captioner.runs.traits import follows_form
 from model_cards.card import is_from_nothing, stage_name
@@ -81,7 +81,7 @@ def changes_by_stage(stages: list[dict[str, Any]], run: dict[str, Any]) -> list[
     if run.get("start_keeps_no_list"):
         unseen = "that this run did not learn from (its start, which keeps no list, may have)"
     unit = ", counted in characters," * ("tokenizer:characters" in last.get("signature", ""))
-    lines = [f"CIDEr-D{unit} {how} {last['inputs']:,} inputs {unseen}, with 95% intervals:"]
+    lines = [f"CIDEr-D{unit} {how} {counted(last['inputs'], 'input')} {unseen}, with 95% intervals:"]
     for stage in scored:
         is_first = stage is stages[0]
         has_no_start = is_first and bool(run) and is_from_nothing(run)
@@ -145,8 +145,8 @@ def advice(record: dict[str, Any]) -> list[str]:
         )
     if validation["inputs"] < FEW_INPUTS:
         lines.append(
-            f"{validation['inputs']} inputs are too few to tell models apart. Trust the captions that you read more "
-            f"than these scores; a score needs {FEW_INPUTS} captioned inputs or more."
+            f"With {counted(validation['inputs'], 'input')}, a score cannot tell models apart. Go by the captions that "
+            f"you read, or give {FEW_INPUTS} captioned inputs or more."
         )
     if metrics["rouge_l"] > max(_MOSTLY, 2 * metrics["cider_d"]):
         lines.append(

@@ -1,4 +1,11 @@
-"""Before training: fits the model's words, slots, length and repeats to the run's captions."""
+"""Before training: fits the model's words, slots, length and repeats to the run's captions.
+
+A caption is cut only if it is over 1,024 tokens and among the longest hundredth. A saved model bans repeated phrases by
+a `no_repeat_ngram_size` that allows every training caption, and is never under 6. In the bundled model, a new word
+starts as a blend of the eight known words nearest to it in SigLIP's text tower; rare words are spelt from others and
+from characters. A column of facts gets a slot if its cells are in their own captions clearly more often than in
+others', which takes about a dozen examples.
+"""
 
 import math
 from collections import Counter

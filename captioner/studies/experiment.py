@@ -21,14 +21,13 @@ from caption_metrics.rewards import FACTS
 from caption_metrics.scoring import choose_tokenizer
 from captioner.runs.choice import choose_start
 from captioner.runs.data import SUBSET_SEED, read_annotations, source_name
-from captioner.runs.migration import opened
 from captioner.runs.plan import make_plan
 from captioner.runs.resolving import resolve_settings
 from captioner.runs.run import model_and_plan, run_training
 from captioner.runs.scored_inputs import leave_out_seen
 from captioner.runs.settings import Settings
 from captioner.runs.starts import named_start, start_of
-from captioner.runs.stored import differences, holds_recipe, stored_run
+from captioner.runs.stored import differences, holds_recipe, opened, stored_run
 from captioner.runs.trainings import TRAINERS, stage_arguments, steps_per_epoch, total_steps
 from captioner.runs.user_settings import UserSettings
 from captioner.studies.folder import Job, Json, Run, StudyFolder

@@ -1,4 +1,9 @@
-"""OpenAI's API, as far as a captioner can honour it: one picture in, its caption out."""
+"""OpenAI's API, as far as a captioner can honour it: one picture in, its caption out.
+
+Limits on tokens, `n` and `stop` are honoured, and a stream brings the caption in one piece. `temperature`, `top_p` and
+`seed` count only on a server that samples, since a model's own decoding gives better captions. Tools and hints are
+passed over, and nothing is stored. A required tool, a JSON format, `logprobs`, penalties and anything else are refused.
+"""
 
 import base64
 import json

@@ -1,4 +1,10 @@
-"""`captioner serve`: an HTTP API that captions pictures and clips, and a page to drop files on."""
+"""`captioner serve`: an HTTP API that captions pictures and clips, and a page to drop files on.
+
+The status is 400 for a file that cannot be read, 401 without the token, 403 for another site's page, 408 for an upload
+of over a minute, 413 over `--max-megabytes`, 415 for text or JSON, and 503 while `--max-queue` requests wait. No URL or
+path is ever fetched. After a batch, the server waits up to a quarter of a second for its clients to join the next.
+`POST /preview` gives a small JPEG of a picture or clip, and `mark=true` adds a caption's mark.
+"""
 
 import json
 import logging
@@ -18,6 +24,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException as AnyRefusal
 
+from caption_common.messages import installed_version
 from captioner.predictions.pipelines import confidence_options, load_pipeline, model_digest
 from captioner.web import ServeOptions
 from captioner.web.caption_queue import CaptionQueue
@@ -26,7 +33,6 @@ from captioner.web.openai_api import CaptionRequest, ChatRequest, ResponsesReque
 from dataset_scripts.readers.marks import Mark
 from dataset_scripts.readers.media_search import by_products
 from dataset_scripts.tables.names import has_media_suffix
-from model_cards.versions import installed_version
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,10 @@
-"""The caption log, which holds a review's answers or a model's captions. A file's last line replaces its others."""
+"""The caption log, which holds a review's answers or a model's captions. A file's last line replaces its others.
+
+Each line is a JSON object with `caption_log` (the version), `file` (relative to the log), `id`, `split`, `revision`,
+`captions`, `model_captions` and `withdrawn`. A file's last line replaces its earlier ones. `withdrawn` holds every
+caption that you removed or corrected, so that none comes back from your table. By the digest in `content`, an answer
+follows its picture through a new name. Other keys serve the review page's counts, undo and flags.
+"""
 
 import json
 import logging

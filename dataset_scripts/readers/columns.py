@@ -1,6 +1,15 @@
 """Decides which column of a table holds what. A name alone is not enough: the cells must agree with it.
 
 Where two readings are plausible, reading stops.
+
+Case, spaces and underscores in a name do not matter. Without a header, the columns are named `1`, `2` and so on. The
+captions are in `caption`, `text`, `description` or the like, in all of `caption_1`, `caption_2` and so on, or else in
+the only column of phrases. A column with one text in every row is not taken for captions unless you name it.
+
+Every cell is text, so `007` and `NA` stay as they are. A cell may hold a list of captions, such as `["a dog", "a
+pet"]`. Object labels are a list, or names separated by `,`, `;` or `|`, with a name for each instance. Spreadsheet
+errors such as `#N/A` are left out with a warning. Of several files that one cell of text names, the first is read.
+Captions of several stretches of one video are refused: cut each stretch into a file of its own.
 """
 
 import logging

@@ -1,4 +1,16 @@
-"""Finds the annotations in a data folder, and the pictures that its other annotation files speak for."""
+"""Finds the annotations in a data folder, and the pictures that its other annotation files speak for.
+
+A folder is searched, with subfolders such as `annotations/` and `train/`, for the first of these: `metadata.jsonl` (or
+`.csv`, `.parquet`), the files of a known data set or of img2dataset, a token file, other tables, text files beside the
+pictures, and the photos' own metadata. A file that names none of the media is passed over. Several files are joined if
+they are shards or one for each split; otherwise you are asked to name one. A table may be gzipped, or alone in a zip. A
+file's format is told by its content.
+
+Splits come from the first of: the annotations, where a blank cell trains; lists of names such as `splits/train.txt`;
+the names of the annotation files; media folders named `train/` and `val/` or `test/`. `val`, `valid`, `dev` and `eval`
+mean `validation`, and `restval` means `train`. If joined sources disagree, test wins over validation, and that over
+training.
+"""
 
 import json
 import logging

@@ -2,6 +2,17 @@
 
 Our own tables have a column of marks. Those of text files lie in one hidden file in the folder, so that the text stays
 plain. So do those of a user's table that was filled, since a shop would not import another column.
+
+A mark holds its version, a digest of the weights and the prompt, and a digest of each caption. Changes to white space,
+curled quotes and the Unicode normal form keep a caption the model's. To vouch for captions as they are, delete their
+marks:
+
+- In CSV and JSON, the mark is the column or key `model_mark`.
+- For text files it is in `.model_marks.jsonl`, and for a filled table in `.table_marks.jsonl`, in the same folder. Such
+  marks are lost if the hidden file is left behind, as by `cp photos/*` or a shop's own export.
+- In XMP it is the field `ModelMark`, in the namespace `urn:captioner:xmp:1/`.
+
+Plain lines on stdout, and the records that Python returns, have no mark.
 """
 
 import json

@@ -1,4 +1,13 @@
-"""Finds the file that an annotation names, on the disk or in a zip archive beside the annotations."""
+"""Finds the file that an annotation names, on the disk or in a zip archive beside the annotations.
+
+A name is tried beside the annotations and in `images/`, or in `--media`. Failing that, it is looked up in subfolders,
+with no regard to a missing extension, case or Unicode normal form, and then in the zip archives beside the annotations.
+Backslashes and absolute paths from another machine work. A link is matched by its file name, and never fetched. Two
+files for one id is an error. Media inside a table or an archive is written once to the cache, under a name made from
+its content.
+
+Hidden names, a NAS's thumbnails, masks named `*-masklabel.png` and the clip of a Live Photo are passed over.
+"""
 
 import logging
 import os

@@ -1,4 +1,10 @@
-"""Descriptions where photo managers keep them: in XMP, IPTC and EXIF, and in Google Takeout's JSON files."""
+"""Descriptions where photo managers keep them: in XMP, IPTC and EXIF, and in Google Takeout's JSON files.
+
+A photo's description and its alt text are both captions, unless `--caption-column description` or `alt_text` chooses
+one. Each comes from the first place that has it: an XMP sidecar, Google Takeout's JSON file, and then the XMP, IPTC and
+EXIF inside the picture. Text that a camera wrote is no caption, and video files are not read. Of over 10,000 files with
+no sidecar, 2,000 are opened first, and the rest only if those hold a description or you name the column.
+"""
 
 import logging
 import os

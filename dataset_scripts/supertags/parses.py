@@ -1,4 +1,13 @@
-"""Reads the output of EasySRL, EasyCCG and depccg, and our own tag file, and matches parses to captions."""
+"""Reads the output of EasySRL, EasyCCG and depccg, and our own tag file, and matches parses to captions.
+
+`--tag-file` reads the `supertags` and `ccgbank` output of EasySRL and EasyCCG, and the `auto` and `conll` output of
+depccg. The readers follow those parsers' source code; the tests run no parser. A parse is matched to a caption by its
+letters and digits, so the file may be in any order. A failed or missing parse is masked, and a file that tags under
+half of the captions is refused. Parsers spell tags differently, so keep to one source for a model.
+
+Our own tag file is JSON Lines. Its first line has the `format` and the `version`, and each later line a caption's
+`words` and `tags`. The tag "" masks a word.
+"""
 
 import json
 import re

@@ -1,4 +1,12 @@
-"""A file's bytes, its text in whatever encoding, and its JSON. Gzip and zip are unpacked in memory, up to a limit."""
+"""A file's bytes, its text in whatever encoding, and its JSON. Gzip and zip are unpacked in memory, up to a limit.
+
+UTF-8, UTF-16 and UTF-32 are recognised. For other text, `chardet` guesses among Windows-1252 and the usual encodings of
+other scripts, and a warning shows a word to check. Other Latin code pages need `--encoding`.
+
+A caption may have 10,000 characters, and a cell of a CSV file 131,072. A table may have 1,000 columns, JSON 100 levels,
+and a sheet 20 million cells. A workbook may unpack to 500 MB, a packed table or a member of an archive to 1 GB, and a
+shard or a zip of pictures to 20 times its size plus 100 MB. Annotations are held in memory.
+"""
 
 import gzip
 import json

@@ -71,6 +71,7 @@ def test_the_command_runs_under_accelerate_launch(python, shapes_folder, small, 
     assert [(stage["processes"], stage["settings"]["batch_size"]) for stage in stages] == [(2, 16), (2, 16)]
 
 
+@pytest.mark.on_cpu
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(
     python, captioner, shapes_folder, small, tmp_path
 ):

@@ -308,6 +308,7 @@ def test_every_recipe_runs(captioner, shapes_folder, tiny_backbone, tmp_path, na
         (["--objects", "nouns", "--no-syntax"], {"objects"}, "backbone stays frozen"),
     ],
 )
+@pytest.mark.on_cpu
 def test_mlaic_says_which_tasks_it_learns(train, captioner, shapes_folder, shapes, tmp_path, flags, tasks, notice):
     result = train("--objective", "scst", *flags, kind="mlaic")
     assert result.status == 0 and notice in result.err

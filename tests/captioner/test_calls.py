@@ -71,6 +71,7 @@ def test_a_wrong_keyword_is_a_value_error(shapes_folder, tmp_path, settings, mes
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.on_cpu
 def test_an_unfinished_run_of_the_first_release_ends_as_it_would_have(tmp_path, monkeypatch):
     for table in (arguments._XE_DEFAULTS, arguments._RL_DEFAULTS):
         monkeypatch.setitem(table, "learning_rate", (0.3, 0.3, 0.3))

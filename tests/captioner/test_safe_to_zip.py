@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import captioner as api
+from model_cards.exports import SourceCard
 from tests.paths import RELEASED
 
 SECRETS = ("Okonkwo", "ward-seven", "intake-notes")
@@ -58,11 +59,8 @@ def test_a_report_never_goes_into_a_model_folder(captioner, tiny_model_folder, t
     assert api.report("xe") == tmp_path / "model-xe-report/report.html"
 
 
-def test_the_card_of_an_export_loses_the_names_in_a_released_one(tmp_path):
-    from captioner.exporting import _write_card
-
+def test_the_card_of_an_export_loses_the_names_in_a_released_one():
     record = json.loads((RELEASED / "v1-lstm/training_record.json").read_bytes())
     example = record["stages"][-1]["validation"]["examples"][0]
-    _write_card(api.pipeline(RELEASED / "v1-lstm").model, "How to use it", tmp_path)
-    card = (tmp_path / "README.md").read_text()
+    card = SourceCard.of(api.pipeline(RELEASED / "v1-lstm").model).for_export("onnx", None, "How to use it")
     assert example["caption"] in card and example["id"] not in card

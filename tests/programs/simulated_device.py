@@ -218,6 +218,17 @@ _lstm_on_cpu = torch.nn.LSTM.forward
 torch.nn.LSTM.forward = lambda self, inputs, hx=None: (_lstm_on_cpu if inputs.is_cpu else _lstm)(self, inputs, hx)
 torch.nn.LSTM.flatten_parameters = _flatten_parameters
 
+
+def _gru_cell(self, inputs, hidden):
+    """torch has a fused kernel for each real accelerator, and none for this one."""
+    from_inputs = torch.nn.functional.linear(inputs, self.weight_ih, self.bias_ih).chunk(3, 1)
+    from_hidden = torch.nn.functional.linear(hidden, self.weight_hh, self.bias_hh).chunk(3, 1)
+    reset, update = ((from_inputs[gate] + from_hidden[gate]).sigmoid() for gate in (0, 1))
+    return torch.lerp((from_inputs[2] + reset * from_hidden[2]).tanh(), hidden, update)
+
+
+torch.nn.GRUCell.forward = _gru_cell
+
 # The backend has no allocator of its own, and transformers knows only real devices.
 torch.Tensor.pin_memory = lambda self, *args: self.clone()
 _clone = torch.UntypedStorage.clone
@@ -228,9 +239,11 @@ torch.serialization.register_package(0, lambda storage: "cpu" if storage.device.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # The kernels package refuses a device that it does not know.
 
 import accelerate.accelerator  # noqa: E402
+import peft  # noqa: E402
 import transformers.training_args  # noqa: E402
 
 accelerate.accelerator.is_bf16_available = transformers.training_args.is_torch_bf16_gpu_available = lambda *_: True
 # Not through the environment, which other processes inherit without the device.
 accelerate.PartialState.default_device = DEVICE
+peft.peft_model.infer_device = lambda: "cpu"  # safetensors reads straight onto real devices only.
 transformers.TrainingArguments.device = property(lambda self: self._setup_devices and self.distributed_state.device)

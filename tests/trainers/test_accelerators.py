@@ -48,6 +48,7 @@ def test_every_architecture_trains_with_every_objective(
     starts["mlaic"] = [*small("mlaic"), "--objects", "nouns"]
     starts["vlm"] = ["--model", "vlm", "--backbone", stock_folder("smolvlm"), "--batch-size", 2]
     starts["stock"] = ["--init", stock_folder("chat"), "--lora-rank", 2, "--xe-epochs", 1, "--batch-size", 2]
+    starts["stock without words"] = [*starts["stock"], "--no-likely-words"]
     ways = [["--objective", "gpc", "--bf16"], ["--objective", "scst", "--kl-weight", 0.1]]
     ways = ways if like != "mps" else [["--baseline", "leave-one-out", "--dataloader-num-workers", 0]]
     brief = ["--data", shapes_folder, "--max-steps", 1, "--train-inputs", 4, "--validation-inputs", 2]
@@ -56,6 +57,7 @@ def test_every_architecture_trains_with_every_objective(
         ["train", *brief, *start, *way, "--output-dir", tmp_path / f"{kind}-{number}"]
         for kind, start in starts.items()
         for number, way in enumerate(ways)
+        if not (number and kind.startswith("stock"))
     ]
     files = shapes["test"]["file"][:]
     uses = [

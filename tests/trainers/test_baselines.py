@@ -56,6 +56,7 @@ def test_gpc_with_several_samples_has_the_mean_baseline_of_every_choice_of_furth
     [{"baseline": "none"}, {"baseline": "leave-one-out", "num_samples": 2}, {"baseline": "none", "kl_weight": 0.7}],
     ids=str,
 )
+@pytest.mark.on_cpu
 def test_the_expected_update_is_the_exact_gradient(
     monkeypatch, seven_captions, make_trainer, shapes, enumerate_captions, arguments
 ):

@@ -37,7 +37,7 @@ def test_accumulation_and_grouping_equal_one_large_batch(make_model, make_traine
         make_trainer(
             "xe", model, labelled["train"], optim="sgd", learning_rate=0.1, max_grad_norm=0, max_steps=2, **arguments
         ).train()
-        found.append(model.state_dict())
+        found.append(model.cpu().state_dict())
     assert not found[0]["word_head.weight"].allclose(start.word_head.weight, atol=1e-3)
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], atol=1e-5, rtol=1e-4)
@@ -102,7 +102,7 @@ def test_a_trainable_backbone_has_its_own_rate_and_no_cache(
     before = copy.deepcopy(model.state_dict())
     rates = {"learning_rate": 1e-2, "backbone_learning_rate": 1e-4, "weight_decay": 0.0}
     make_trainer(objective, model, labelled["train"], max_steps=1, activation_checkpointing=True, **rates).train()
-    moved = {name: (weight - before[name]).abs().max().item() for name, weight in model.named_parameters()}
+    moved = {name: (weight.cpu() - before[name]).abs().max().item() for name, weight in model.named_parameters()}
     # Adam's first step is as long as its learning rate.
     assert max(step for name, step in moved.items() if name.startswith("encoder.")) == pytest.approx(1e-4, rel=0.01)
     assert moved["word_head.weight"] == pytest.approx(1e-2, rel=0.01)
@@ -125,7 +125,7 @@ def test_log_probabilities_stay_float32_under_autocast(make_model, kind, dtype, 
 def test_features_are_standardised_with_training_statistics(make_model, make_trainer, shapes):
     model = make_model("lstm", shapes["train"]["captions"])
     make_trainer("xe", model, shapes["train"], max_steps=1).train()
-    features = model.standardizer(model.encode(**model.processor(shapes["train"]["file"][:])))
+    features = model.standardizer(model.encode(**model.processor(shapes["train"]["file"][:]).to(model.device)))
     assert features.mean(0).abs().max() < 1e-4
     assert features.square().mean().item() == pytest.approx(1, abs=1e-3)
 

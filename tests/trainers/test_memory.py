@@ -74,6 +74,7 @@ def test_a_model_of_transformers_captions_the_same(captioner, stock_folder, shap
 
 @pytest.mark.parametrize("trainer_class", [CaptionTrainer, GPCTrainer])
 @pytest.mark.parametrize("failing_pass", [1, 2])
+@pytest.mark.on_cpu
 def test_the_update_is_the_same_though_a_backward_pass_broke_off(
     make_model, shapes, tmp_path, trainer_class, failing_pass
 ):

@@ -47,6 +47,7 @@ def tiny_problem(make_model, make_trainer, kind, shapes, enumerate_captions):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.4])
 @pytest.mark.parametrize(("objective", "arguments"), [("scst", {}), ("gpc", {"m_l": 2, "m_m": 1, "m_h": 1})])
+@pytest.mark.on_cpu
 def test_the_expected_update_is_the_gradient_of_the_expected_reward(
     tiny_problem, monkeypatch, objective, arguments, temperature
 ):
@@ -69,6 +70,7 @@ def test_the_expected_update_is_the_gradient_of_the_expected_reward(
 
 
 @pytest.mark.parametrize(("objective", "temperature"), [("scst", 1.0), ("gpc", 0.4)])
+@pytest.mark.on_cpu
 def test_real_samples_average_to_that_gradient(tiny_problem, objective, temperature):
     trainer, _, _, exact = tiny_problem(objective, temperature=temperature)
     torch.manual_seed(0)
@@ -77,6 +79,7 @@ def test_real_samples_average_to_that_gradient(tiny_problem, objective, temperat
     assert (estimate - exact).norm() < 0.1 * exact.norm()
 
 
+@pytest.mark.on_cpu
 def test_a_worked_example_of_equation_13(tiny_problem, monkeypatch):
     trainer, batch, captions, _ = tiny_problem("gpc", m_l=1, m_m=2, m_h=1)
     trainer._training_captions = ["circle"]
@@ -98,7 +101,8 @@ def test_equation_16_mixes_in_the_supervised_loss(make_model, make_trainer, labe
         batch = trainer._training_examples().__getitems__([0, 1])
         torch.manual_seed(0)
         losses[weight] = trainer.compute_loss(model, batch).item()
-    supervised = model(**batch["inputs"], **trainer._training_rows.targets([0, 1], [[0], [0]])).loss.item()
+    targets = trainer._prepare_inputs(trainer._training_rows.targets([0, 1], [[0], [0]]))
+    supervised = model(**batch["inputs"], **targets).loss.item()
     assert losses[0.0] != 0
     assert losses[None] == pytest.approx(0.005 * supervised + 0.995 * losses[0.0], rel=1e-5)
 
@@ -108,7 +112,7 @@ def test_gpc_at_0_0_1_is_scst(make_model, make_trainer, kind, labelled):
     for objective, arguments in [("scst", {}), ("gpc", {"m_l": 0, "m_m": 0, "m_h": 1}), ("gpc", {})]:
         model = copy.deepcopy(start)
         make_trainer(objective, model, labelled["train"], max_steps=3, **arguments).train()
-        found.append(model.word_head.weight)
+        found.append(model.word_head.weight.cpu())
     assert found[0].equal(found[1])
     assert not found[0].equal(found[2]) and not found[0].equal(start.word_head.weight)
 
@@ -219,5 +223,10 @@ def test_the_saved_model_scores_at_the_temperature_of_the_weights_that_were_kept
     assert pipe.model.config.logit_temperature == saved
     inputs = pipe.processor(shapes["test"]["file"][:])
     written = pipe.model.generate(**inputs, num_beams=1, min_new_tokens=0, return_dict_in_generate=True)
-    replayed = trainer.model(**inputs, rollout=written.sequences[:, None, 1:]).log_probs[:, 0]
+    with torch.no_grad():
+        replayed = (
+            trainer.model(**inputs, rollout=written.sequences[:, None, 1:].to(trainer.model.device))
+            .log_probs[:, 0]
+            .cpu()
+        )
     torch.testing.assert_close(written.sequences_scores, replayed, atol=1e-3, rtol=1e-3)

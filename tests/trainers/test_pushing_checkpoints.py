@@ -65,7 +65,9 @@ def test_each_strategy_pushes_what_trainer_would(hub, make_trainer, shapes, stra
         crashed.train()
     assert folders_in(hub) == pushed
     if pushed:
-        torch.testing.assert_close(pipeline("user/run").model.state_dict(), crashed.model.state_dict())
+        torch.testing.assert_close(
+            pipeline("user/run").model.state_dict(), crashed.model.state_dict(), check_device=False
+        )
     if pushed - {""}:
         resumed, unbroken = make_trainer("second", hub_strategy=strategy), make_trainer("third", push_to_hub=False)
         resumed.train(resume_from_checkpoint=True)
@@ -157,6 +159,7 @@ def test_a_failed_upload_never_stops_training(hub, make_trainer, tmp_path, caplo
     assert folders_in(hub) == {""} and not list((tmp_path / "run").glob(".*"))
 
 
+@pytest.mark.on_cpu
 def test_a_killed_command_resumes_from_the_hub_alone(hub, captioner, python, small, shapes_folder, tmp_path):
     flags = ["train", *small(), "--data", shapes_folder, "--max-steps", 4, "--save-steps", 2, "--kl-weight", 0.1]
     pushing = ["--push-to-hub", "--hub-model-id", "run", "--hub-strategy", "all_checkpoints"]

@@ -42,6 +42,7 @@ def test_decoding_reads_once_in_eight_tokens(endless_model, random_features, opt
     assert reads.count == 3
 
 
+@pytest.mark.on_cpu
 def test_an_rl_steps_reads_do_not_grow_with_its_rewards_or_tokens(endless_model, make_trainer, labelled):
     def reads_of(inputs, tokens):
         endless_model.generation_config.max_new_tokens = tokens

@@ -1,4 +1,16 @@
-"""Any `AutoModelForImageTextToText` model of transformers, as a `Captioner`."""
+"""Any `AutoModelForImageTextToText` model of transformers, as a `Captioner`.
+
+RL samples through the model's own `generate`, with its generation config set aside, no dropout and no special token but
+the end, and replays those very tokens. `--temperature` is not saved. Before the first step a few tokens are decoded and
+replayed, and a model whose forward pass and `generate` disagree is refused. So is one whose tokenizer cannot spell half
+of the captions' characters. A template that opens a `<think>` is changed to end after an empty thought.
+
+A frozen tower reads each picture once; on a CPU its outputs are cached, up to 10 GB. A chat model's captions share one
+reading of their picture and prompt in each step. A model that reads video gets 8 frames, and others a clip's middle
+one. A checkpoint holds only the trained weights. Adapters on 4-bit weights are saved alone, since merging would round
+them away. The saved generation config keeps the model's beams and penalties, and drops its sampling. BLIP's `generate`
+reads that config only if it is passed, as on the card.
+"""
 
 import logging
 import zlib
@@ -24,13 +36,10 @@ from modeling_captioning.configuration_captioning import (
     options_to_save,
 )
 from modeling_captioning.decoding import Decoded, Tensors
+from modeling_captioning.devices import best_device
 from modeling_captioning.layers import target_log_probs
-from modeling_captioning.model_folder import (
-    CALIBRATION_NAME,
-    WORDS_NAME,
-    pinned,
-    wants_hub_kernels,
-)
+from modeling_captioning.loading import is_stock
+from modeling_captioning.model_folder import CALIBRATION_NAME, WORDS_NAME, pinned, wants_hub_kernels
 from modeling_captioning.modeling_base import Caption, Captioner, CaptionerOutput
 from modeling_captioning.processing_captioning import IGNORED, Frames, padded_ids
 from modeling_captioning.vision import WordTower
@@ -38,12 +47,16 @@ from modeling_captioning.vocabulary import whole_length
 from modeling_captioning.words import context_text
 from trainers.stock.loading import (
     ProcessorPair,
+    add_lora,
     change_image_processor,
+    fastest_dtype,
+    is_as_published,
+    lighter_pictures,
     load_processor,
     load_stock_model,
+    merged_lora,
     read_description,
 )
-from trainers.stock.lora import add_lora, merged_lora
 from trainers.stock.policy import DropoutSwitch, Policy, refusing
 from trainers.stock.prompts import prompter_for
 from trainers.stock.tower import CachedTower, find_tower
@@ -58,6 +71,8 @@ _INHERITED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "repetition
 _OURS = ("consensus_samples", "likely_word_bonus")  # transformers stores them, and decodes without them.
 _TOLD = ("context_ids", "word_features", "word_evidence", "read", "rules")  # In a batch, but not for the model.
 _UNLISTED_SHARE = 4  # One training input in so many has no list of likely words, so that the model can do without.
+
+_LONGEST_ANSWER = 400  # tokens
 
 
 class StockCaptioner(Captioner, GenerationMixin):
@@ -558,3 +573,31 @@ def _forget_paths(config: Any) -> None:
     for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
         part._name_or_path = part._name_or_path and portable_name(part._name_or_path)
         _forget_paths(part)
+
+
+def is_of_transformers(source: Any, **hub_options: Any) -> bool:
+    if isinstance(source, str | Path):
+        return is_stock(source, **hub_options)
+    # One of ours that was loaded with remote code has classes of its own.
+    return isinstance(source, StockCaptioner) or not (source is None or hasattr(source, "best_captions"))
+
+
+def stock_for_captioning(source: Any, device: Any, settings: dict[str, Any], hub_options: dict[str, Any]) -> Captioner:
+    if isinstance(source, StockCaptioner):
+        if settings:
+            raise ValueError(f"A StockCaptioner holds its own settings. Give {min(settings)} to that.")
+        return source
+    if not isinstance(source, str | Path):
+        return StockCaptioner(source, **settings) if settings else StockCaptioner.of(source, None)
+    suited: dict[str, Any] = {"dtype": "auto"}  # A model that this package has trained reads pictures as it did then.
+    if is_as_published(source, **hub_options):
+        device = best_device() if device is None else torch.device("cpu" if device == -1 else device)
+        suited["dtype"] = fastest_dtype(source, device, **hub_options)
+        if not settings.keys() & {"processor", "image_processor"}:
+            suited["image_processor"] = lighter_pictures(source, device, **hub_options)
+    model = StockCaptioner(source, **suited | settings)
+    if "prompt" in settings and model.processor.family == "chat":
+        model.drops_cut_sentence = True
+        if not (model.generation_config.max_new_tokens or model.generation_config.max_length):
+            model.set_decoding({"max_new_tokens": _LONGEST_ANSWER})
+    return model

@@ -1,5 +1,6 @@
-"""Loads a model of transformers and its processor, in a way that suits the machine, and runs no code of theirs."""
+"""Loads a model of transformers and its processor as suits the machine, with or without LoRA. Runs none of its code."""
 
+import copy
 import json
 import logging
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoImageProcessor,
@@ -17,7 +19,9 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     GenerationConfig,
+    PreTrainedModel,
 )
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_bitsandbytes_available
 
 from model_cards.usage import FOUR_BITS
@@ -39,6 +43,9 @@ logger = logging.getLogger(__name__)
 USABLE_SHARE = 0.5  # Of a device's memory, for weights. The rest is for activations, and for other programs.
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 _MOST_PIXELS = 512 * 512
+
+# Other subclasses of Linear are not called, but read for their weight.
+_ADAPTED_LAYERS = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
 
 
 @dataclass
@@ -74,8 +81,8 @@ def load_stock_model(
         base.generation_config = GenerationConfig.from_pretrained(source, **hub_options)
     # Given a Hub id, peft needs a connection even for weights that are in the cache.
     if weights := optional_file(source, "adapter_model.safetensors", **hub_options):
-        return peft.PeftModel.from_pretrained(base, str(weights.parent), is_trainable=True)
-    return peft.PeftModel.from_pretrained(base, str(source), is_trainable=True, **hub_options)
+        return peft.PeftModel.from_pretrained(base, str(weights.parent), is_trainable=True, torch_device="cpu")
+    return peft.PeftModel.from_pretrained(base, str(source), is_trainable=True, torch_device="cpu", **hub_options)
 
 
 def _precision(frozen_weights: str) -> dict[str, Any]:
@@ -210,3 +217,39 @@ def count_weights(source: str | Path, **hub_options: Any) -> int:
     with quiet_loading(), torch.device("meta"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, **pinned(source, **hub_options))
         return AutoModelForImageTextToText.from_config(config).num_parameters()
+
+
+def add_lora(model: PreTrainedModel, rank: int, frozen: nn.Module | None, revision: str | None) -> Any:
+    """Adapts every linear layer outside `frozen`, but not the output layer. The model is changed in place."""
+    import peft  # It takes a second, and few runs need it.
+
+    spared = {model.get_output_embeddings(), *(frozen.modules() if frozen else ())}
+    embeddings = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    layers = {
+        name: part
+        for name, part in model.named_modules()
+        if type(part).__name__ in _ADAPTED_LAYERS
+        and part not in spared
+        and id(part.weight) not in embeddings
+        and not (isinstance(part, nn.Linear) and part.out_features == vocabulary)
+    }
+    transposed = any(isinstance(part, Conv1D) for part in layers.values())
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
+    return peft.get_peft_model(model, config, revision=revision)
+
+
+@torch.no_grad()
+def merged_lora(adapted: Any) -> PreTrainedModel:
+    """The model with its adapters folded in. It shares all other weights with `adapted`, which stays as it is."""
+    base = adapted.get_base_model()
+    changed = {id(part.base_layer.weight) for part in base.modules() if hasattr(part, "base_layer")}
+    shared: dict[int, Any] = {id(weight): weight for weight in base.parameters() if id(weight) not in changed}
+    trained: list[Tensor] = [weight for weight in base.parameters() if weight.requires_grad]
+    # Nor are the attributes copied that accelerate and this package have put on the model.
+    shared |= {id(value): value for name, value in vars(base).items() if name.endswith(("forward", "_captioner"))}
+    try:
+        return copy.deepcopy(adapted, shared).merge_and_unload()
+    finally:
+        for weight in trained:
+            weight.requires_grad_(True)

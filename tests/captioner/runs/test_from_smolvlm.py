@@ -106,6 +106,7 @@ def test_two_processes_cross_validate_it(smolvlm, bundle_folder, siglip, python,
     assert stage["processes"] == 2 and stage["validation"]["step"] > 0
 
 
+@pytest.mark.on_cpu
 def test_long_descriptions_stay_whole_and_are_trained_on_in_parts(smolvlm, folder_of, tmp_path, monkeypatch):
     data, sizes, loss = (
         folder_of("photos", range(8), lambda text: ". ".join([text] * 12)),
@@ -120,6 +121,7 @@ def test_long_descriptions_stay_whole_and_are_trained_on_in_parts(smolvlm, folde
     assert len(sizes) > 1 and max(sizes) * max(map(len, labels)) <= 610
 
 
+@pytest.mark.on_cpu
 def test_a_prompt_alone_asks_it(smolvlm, captioner, shapes):
     file = shapes["test"][0]["file"]
     short = ["--max-new-tokens", 6, file]
@@ -127,9 +129,9 @@ def test_a_prompt_alone_asks_it(smolvlm, captioner, shapes):
     assert asked.status == 0 and asked.out == named.out != captioner("caption", "--detailed", *short).out
     assert "Give one of them" in captioner("caption", "--detailed", "--prompt", "Read it", file).err
     pipe = api.pipeline(prompt="Read it")
-    assert pipe.model.dtype == torch.float32 and not pipe.processor.image_processor.do_image_splitting
+    assert pipe.model.dtype == torch.float32 and not pipe.processor.published.image_processor.do_image_splitting
     assert pipe.model.generation_config.max_new_tokens > 100
-    assert api.pipeline(smolvlm, image_processor={"resample": 3}).processor.image_processor.do_image_splitting
+    assert api.pipeline(smolvlm, image_processor={"resample": 3}).processor.published.image_processor.do_image_splitting
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_a_prompt_alone_asks_it(smolvlm, captioner, shapes):
 def test_an_answer_that_is_cut_ends_on_a_whole_sentence_and_is_counted(
     captioner, smolvlm, shapes, monkeypatch, whole, rest
 ):
-    monkeypatch.setattr(api.StockCaptioner, "_texts", lambda _, tokens: [whole + rest] * len(tokens))
+    monkeypatch.setattr("trainers.stock.prompts.Prompter.texts", lambda _, tokens: [whole + rest] * len(tokens))
     result = captioner("caption", "--detailed", "--json", "--max-new-tokens", 2, shapes["test"][0]["file"])
     assert json.loads(result.out)["caption"] == whole and "1 of 1 captions are cut short" in result.err
 
@@ -154,6 +156,7 @@ def test_an_answer_that_is_cut_ends_on_a_whole_sentence_and_is_counted(
     ("bytes_for_a_weight", "expected"),
     [(40, (None, None)), (10, (8, None)), (5, (8, "bfloat16"))],
 )
+@pytest.mark.on_cpu
 def test_another_chat_model_gets_what_fits_the_machine(smolvlm, monkeypatch, bytes_for_a_weight, expected):
     weights = api.pipeline(smolvlm).model.num_parameters()
     monkeypatch.setattr(stock, "memory_of", lambda _: bytes_for_a_weight * weights)

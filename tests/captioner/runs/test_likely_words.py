@@ -113,8 +113,8 @@ def test_the_adapters_get_the_same_words_and_logits_in_peft(models, shapes, tmp_
     snippet = re.search("```python\n(.*?)```", (tmp_path / "peft/README.md").read_text(), re.DOTALL)[1]
     exec(snippet.replace('"."', repr(str(tmp_path / "peft"))).replace('"photo.jpg"', repr(file)), names := {})
     ours = pipe.model.generate(**pipe.processor(images=file), num_beams=1)[0, 1:]
-    assert names["tokens"][0, names["length"] :].tolist() == ours.tolist()
-    with pytest.raises(Exception, match="need the likely words"):
+    assert names["tokens"][0, names["start"] :].tolist() == ours.tolist()
+    with pytest.raises(Exception, match="likely words as text"):
         names["processor"].apply_chat_template([{"role": "user", "content": [{"type": "image"}]}])
 
 
@@ -138,7 +138,7 @@ def test_each_fold_fits_its_own_after_validating_the_start(bundle, own_data, tmp
         return fitted
 
     def caption_and_note(self, inputs):
-        events.append(self.likely_words() is not None)
+        events.append(self.likely_words is not None)
         return caption(self, inputs)
 
     monkeypatch.setattr(WordLessons, "fit", fit_and_note)

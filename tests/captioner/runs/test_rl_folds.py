@@ -20,6 +20,7 @@ NOISY_LOSS = np.array([5, -5] * 8) - 0.1  # For each input. Half of the folds ca
 def run(bundle, folder_of, tmp_path, monkeypatch):
     """Trains, with each fold's verdict on RL fixed. Gives the inputs of each step of RL that was taken."""
     data, steps, step = folder_of("photos", range(16)), [], GPCTrainer.training_step
+    merits = folds.FoldResults._merits
     monkeypatch.setattr("captioner.runs.folds.best_step", lambda *_, **__: 4)
     monkeypatch.setattr("captioner.runs.starts.bundled._gains_from_rl", lambda *_: True)
 
@@ -30,14 +31,12 @@ def run(bundle, folder_of, tmp_path, monkeypatch):
             steps.append(set(trainer.train_dataset["id"][:]))
             return step(trainer, *args, **kwargs)
 
-        def merits_of(found, references, facts, tokenizer):
-            found.score_captions(references, facts, tokenizer, None)
-            scored.append(found)
-            return np.full(len(references), gain * (found is not scored[0]))
+        def fixed_merits(results):
+            return {at: np.resize(gain, len(own)) * (at > 0) for at, own in merits(results).items()}
 
-        scored, steps[:] = [], []
+        steps.clear()
         monkeypatch.setattr(GPCTrainer, "training_step", counted_step)
-        monkeypatch.setattr(folds, "merits_of", merits_of)
+        monkeypatch.setattr(folds.FoldResults, "_merits", fixed_merits)
         monkeypatch.setattr(folds, "harm_done", lambda *_: harm)
         return captioner.train(data, tmp_path / name, **QUICK, **settings), list(steps)
 

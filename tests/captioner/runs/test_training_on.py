@@ -14,9 +14,10 @@ from captioner.runs.settings import Settings
 from dataset_scripts.readers.items import ReadOptions
 from dataset_scripts.selection import folds_of, with_column
 from modeling_captioning import LstmCaptionerForConditionalGeneration
-from modeling_captioning.model_folder import BRIDGE_NAME
 from tests.flags import bundled_start, resolved
 from tests.paths import PROGRAMS
+from trainers.new_words import learn_new_words
+from trainers.text_bridge import bridge_of
 
 QUICK = ["--max-steps", 40, "--learning-rate", 0.02]
 
@@ -33,7 +34,12 @@ def test_the_bare_command_learns_the_users_terms_from_all_inputs(bundle, caption
     data, model = own_data(lambda text: f"Photo: {text.replace('circle', 'RING')}!"), tmp_path / "model"
     result = captioner("train", "--data", data, "--output-dir", model, "--max-steps", 120, "--learning-rate", 0.02)
     assert result.status == 0, result.err
-    for words in ("Starting from the bundled model", "by cross-validation on 48", " before, ", "too few to tell"):
+    for words in (
+        "Starting from the bundled model",
+        "by cross-validation on 48",
+        " before, ",
+        "cannot tell models apart",
+    ):
         assert words in result.err
     assert result.err.count("before: ") == result.err.count("after:  ") == 3
 
@@ -107,13 +113,13 @@ def test_the_help_is_short_and_help_all_has_every_flag(captioner):
 
 def test_a_new_word_starts_as_the_word_nearest_in_the_text_tower(bundle, monkeypatch):
     adapter = bundled_start()
-    model, bridge, known = adapter, adapter.files.get(BRIDGE_NAME), adapter.processor.tokenizer.get_vocab()
+    model, bridge, known = adapter, bridge_of(adapter), adapter.processor.tokenizer.get_vocab()
     before = model.word_head.weight.detach().clone()
     like_red = bridge.centre + bridge.directions[known["red"]]
     monkeypatch.setattr("trainers.new_words.word_vectors", lambda _, words: like_red[None])
-    adapter.learn_words([["a crimson circle"]], "any", 2)
+    learn_new_words(model, "any", [["a crimson circle"]], 2)
     assert adapter.processor.tokenizer.get_vocab() == known
-    adapter.learn_words([["a crimson circle"]], "any", None)
+    learn_new_words(model, "any", [["a crimson circle"]], None)
     assert adapter.processor.tokenizer.get_vocab() == known | {"crimson": len(known)}
     assert torch.equal(model.word_head.weight[:-1], before)
     assert torch.cdist(model.word_head.weight[-1:], before).argmin() == known["red"]

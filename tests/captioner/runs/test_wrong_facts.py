@@ -18,6 +18,7 @@ from captioner.runs.verdict import whether_copying_does_as_well, whether_it_help
 from modeling_captioning.confidence import Signals, Spread
 from trainers.calibration import Trial, fit_calibration
 from trainers.loading import as_captioner
+from trainers.rows import Rows, vectors_of
 from trainers.validation import Validation
 
 QUICK = {"max_steps": 24, "learning_rate": 0.02}
@@ -133,7 +134,7 @@ def test_filling_counts_the_captions_that_contradict_their_row(has_titles, train
 
 def copied_by_hand(model, train, validation):
     adapter = as_captioner(model)
-    known, new = (adapter.embed(rows["file"][:]).numpy() for rows in (train, validation))
+    known, new = (vectors_of(Rows(rows, adapter)).numpy() for rows in (train, validation))
     known, new = known - known.mean(0), new - known.mean(0)
     cosines = [[one @ other / np.linalg.norm(one) / np.linalg.norm(other) for other in known] for one in new]
     return [train[int(np.argmax(row))]["captions"][0] for row in cosines]

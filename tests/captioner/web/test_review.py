@@ -192,7 +192,7 @@ def test_a_suggestion_has_a_percentage_only_for_a_probability(confidence_kind, r
 
 
 def test_from_bare_photos_to_a_model_through_a_kill(
-    captioner, shapes, tiny_model_folder, client, tmp_path, monkeypatch
+    small, captioner, shapes, tiny_model_folder, client, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my photos").mkdir()
@@ -209,8 +209,8 @@ def test_from_bare_photos_to_a_model_through_a_kill(
             training = ask("GET", "/api/status").json["command"]
         finally:
             server.kill()
-    assert f"--init={tiny_model_folder}" in shlex.split(training)
-    result = captioner(*shlex.split(training)[1:], "--objective", "xe", "--max-steps", 4)
+    assert "--init" not in training  # The command's own start is as good as any model of ours.
+    result = captioner(*shlex.split(training)[1:], *small(), "--objective", "xe")
     assert result.status == 0 and "with 10 captions; validating on 2" in result.err, result.err
     assert "After XE, 9 inputs that have no caption" in result.err
     assert captioner("caption", "--model", "my-captioner", "my photos").out.count("\n") == 21
@@ -272,6 +272,6 @@ def test_a_chat_model_suggests_is_trained_and_goes_on(
 
     assert f"--init={chat_model} --forget '--prompt=what is it'" in review(answer_and_train)
     trained, start = api.pipeline("my-captioner"), api.pipeline(chat_model)
-    assert type(trained.model) is type(start.model) and trained.model.prompt == "what is it"
+    assert type(trained.model) is type(start.model) and trained.processor.prompt == "what is it"
     review(goes_on_with_the_trained_model)
     review(keeps_the_model_that_was_asked_for, prompt="another request")

@@ -103,14 +103,15 @@ def test_captions_share_one_reading_of_their_picture_and_prompt_with_the_same_gr
 
 @every_folder
 def test_the_bare_command_gives_it_folds_adapters_and_likely_words(
-    family, word_tower, stock_folder, shapes, captioner, run_card, tmp_path
+    family, word_tower, stock_folder, shapes, captioner, run_card, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("captioner.runs.folds.best_step", lambda merits, **_: max(merits))
     (data := tmp_path / "photos").mkdir()
     for row in shapes["train"].select(range(12)):
         Path(shutil.copy(row["file"], data)).with_suffix(".txt").write_text(row["captions"][0])
     command = ["train", "--data", data, "--init", stock_folder(family), "--output-dir", tmp_path / "model"]
-    result = captioner(*command, "--max-steps", 2, "--folds", 2, "--num-beams", 1, "--attn-implementation", "eager")
-    assert result.status == 0 and "by cross-validation on 12 inputs" in result.out, result.err
+    result = captioner(*command, "--max-steps", 2, "--folds", 2, "--attn-implementation", "eager")
+    assert result.status == 0 and "by cross-validation on 12 inputs" in result.err, result.err
     record = json.loads((tmp_path / "model/training_record.json").read_text())["model"]
     assert record["lora_rank"] == 8 and record["likely_words"] > 0
 

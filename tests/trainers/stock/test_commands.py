@@ -89,6 +89,7 @@ def test_the_prompt_and_the_decoding_are_saved(train, captioner, family, shapes,
     assert json.loads(other.out)["score"] != best["score"]
 
 
+@pytest.mark.on_cpu
 def test_lora_trains_little_and_both_ways_of_saving_agree(
     train, captioner, family, stock_folder, shapes, tmp_path, run_card
 ):

@@ -57,7 +57,7 @@ def by_its_own_generate(model, processor, family, picture):
     texts = {"florence": "<CAPTION>", "paligemma": "<image>caption en"}
     if family == "qwen":
         texts["qwen"] = processor.apply_chat_template([request], add_generation_prompt=True)
-    inputs = processor(images=picture, text=texts.get(family), return_tensors="pt")
+    inputs = processor(images=picture, text=texts.get(family), return_tensors="pt").to(model.device)
     tokens = model.generate(**inputs, num_beams=1, max_new_tokens=12)[0]
     start = inputs["input_ids"].shape[1] if family in ("paligemma", "qwen") else 1
     return processor.decode(tokens[start:], skip_special_tokens=True).strip()
@@ -70,7 +70,7 @@ def test_it_learns_and_its_greedy_rollout_is_what_it_generates(family, pictures,
     captioner = StockCaptioner(model, processor, prompt="what is it" if family == "qwen" else None)
     trainer = learn(captioner, pictures, tmp_path / "model")
     wanted, files = [own[0] for own in pictures["captions"][:]], pictures["file"][:]
-    inputs = Rows(pictures, captioner).inputs([0, 1])
+    inputs = captioner.encoded(Rows(pictures, captioner).inputs([0, 1]))
     assert [texts[0] for texts in Rollouts.drawn(captioner, inputs, 0, greedy=True).texts] == wanted
     assert [by_its_own_generate(model, processor, family, Image.open(file)) for file in files] == wanted
 
@@ -158,6 +158,7 @@ def test_the_attention_can_be_chosen(captioner, stock_folder, shapes_folder, tmp
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bfloat16", torch.bfloat16), ("4bit", torch.uint8)])
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile for two minutes.
+@pytest.mark.on_cpu
 def test_lora_trains_on_small_frozen_weights(
     captioner, stock_folder, shapes_folder, pictures, run_card, tmp_path, monkeypatch, precision, dtype
 ):

@@ -142,6 +142,7 @@ def test_the_reward_reads_words_and_counts_the_end(stock_folder, shapes, tmp_pat
 
 
 @every_family
+@pytest.mark.on_cpu
 def test_the_frozen_tower_reads_each_picture_once(stock_folder, family, shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / "cache"))
     captioner, read = StockCaptioner(stock_folder(family)), collections.Counter()
@@ -167,7 +168,7 @@ def test_a_trained_tower_changes_and_is_never_remembered(stock_folder, shapes, t
     before = [weight.clone() for weight in captioner.backbone_parameters()]
     args = CaptionTrainingArguments(str(tmp_path / "run"), max_steps=2, learning_rate=0.01)
     CaptionTrainer(captioner, args, train_dataset=shapes["train"]).train()
-    assert any(not old.equal(new) for old, new in zip(before, captioner.backbone_parameters(), strict=True))
+    assert any(not old.equal(new.cpu()) for old, new in zip(before, captioner.backbone_parameters(), strict=True))
     assert not (tmp_path / "cache" / "features").exists()
 
 
