@@ -8,8 +8,8 @@ validation: {anchors: warn, unrecognized_links: warn, nav: {omitted_files: ignor
 nav:
   - Overview: index.md
   - tutorial.md
-  - Make a model: [data.md, labelling.md, training.md, running.md]
+  - Make a model: [data.md, labelling.md, training.md, scoring.md]
   - Use it: [captioning.md, models.md, shipping.md]
-  - Measure it: [scoring.md, studies.md, results.md]
-  - Go further: [papers.md, gpc.md, mlaic.md, datasets.md, fine-tuning.md, python.md, architecture.md]
-  - Look up: [reference.md, glossary.md, repository/CHANGELOG.md]
+  - The papers: [gpc.md, mlaic.md, papers.md, datasets.md, studies.md]
+  - Go further: [fine-tuning.md, running.md, python.md, architecture.md]
+  - Look up: [results.md, reference.md, glossary.md, repository/CHANGELOG.md]

@@ -25,6 +25,7 @@ _USUAL_FOLDER = Path("captioner-demo")
 
 # The bare command learns from a shop's products.
 _PRODUCT_SPLITS = {"train": 40, "validation": 12}
+_TUTORIAL_SPLITS = {"train": 40, "test": 20}
 _PRODUCT_COLOURS = {
     "red": "#d22",
     "blue": "#25d",
@@ -80,12 +81,19 @@ def demo_command(parser: ArgumentParser) -> Callable[[Namespace], None]:
     places = f"becomes the model folder, with its pictures and report beside it (default: {_USUAL_FOLDER})"
     parser.add_argument("--output-dir", type=Path, metavar="FOLDER", help=places)
     parser.add_argument("--offline", action="store_true", help="train the papers' models on shapes, with no download")
+    parser.add_argument("--draw", type=Path, metavar="FOLDER", help="only draw the tutorial's shop, and train nothing")
     return _demo
 
 
 def _demo(args: Namespace) -> None:
     from captioner.runs.folder import beside
 
+    if args.draw:
+        if args.output_dir or args.offline or args.draw.exists():
+            raise ValueError("--draw makes a new folder, and takes no other flag. Name one that does not exist yet.")
+        write_catalogue(args.draw, _TUTORIAL_SPLITS)
+        print("Drew {train} products to learn from, and {test} to test on.".format(**_TUTORIAL_SPLITS))
+        return
     output = args.output_dir or _USUAL_FOLDER.with_name(_USUAL_FOLDER.name + "-offline" * args.offline)
     shown = beside(output, "pictures")
     demonstrate = _demonstrate_papers if args.offline else _demonstrate_bare_command

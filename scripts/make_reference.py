@@ -1,9 +1,10 @@
-"""Writes docs/reference.md from the commands' parsers and the public names' docstrings.
+"""Writes docs/reference.md from the commands' parsers and from docstrings.
 
 python -m scripts.make_reference
 """
 
 import argparse
+import importlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,42 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 _OPENING = """# Reference
 
 This page is made from the code by `python -m scripts.make_reference`. A call takes its command's flags
-as keywords."""
+as keywords. [The details](#details) have the limits and the edge cases."""
+# Each is the docstring of the module that does the work, after its first paragraph.
+_DETAILS = {
+    "Finding the annotations": "dataset_scripts.readers.folders",
+    "Columns and cells": "dataset_scripts.readers.columns",
+    "Encodings and sizes of tables": "dataset_scripts.tables.text_files",
+    "Finding the media": "dataset_scripts.readers.media_search",
+    "Descriptions in photos": "dataset_scripts.readers.photo_metadata",
+    "Pictures and clips": "modeling_captioning.media",
+    "Stored features": "dataset_scripts.stored_features",
+    "Copies of a picture": "dataset_scripts.fingerprints",
+    "The caption log": "dataset_scripts.readers.caption_log",
+    "A model's mark on its captions": "dataset_scripts.readers.marks",
+    "Writing and resuming outputs": "captioner.predictions.outputs",
+    "Filling in a table": "captioner.predictions.filling",
+    "The choice of a start": "captioner.runs.choice",
+    "Words, length and repeats": "captioner.runs.wording",
+    "Folds": "captioner.runs.folds",
+    "Validation": "trainers.validation",
+    "Likely words": "trainers.likely_words",
+    "Pictures with no caption": "captioner.runs.uncaptioned",
+    "Sentences without pictures": "trainers.text_bridge",
+    "Confidence": "trainers.calibration",
+    "Decoding": "modeling_captioning.decoding",
+    "Checked facts": "caption_metrics.facts",
+    "Tokenizers of scores": "caption_metrics.tokenizers",
+    "What is scored": "captioner.runs.scored_inputs",
+    "Checkpoints on the Hub": "trainers.hub_checkpoints",
+    "What a push sends and deletes": "modeling_captioning.hub_upload",
+    "The server's refusals": "captioner.web.serving",
+    "OpenAI's API": "captioner.web.openai_api",
+    "The graphs of an ONNX export": "captioner.exports.onnx_folder",
+    "How a model of transformers is trained": "trainers.stock.captioner",
+    "The TGIF downloader": "dataset_scripts.downloads",
+    "Tag files": "dataset_scripts.supertags.parses",
+}
 
 
 def _cell(text: str) -> str:
@@ -65,8 +101,15 @@ def _names() -> Iterator[str]:
         yield f"### {name}\n\n```text\n{_call_of(name, thing)}\n\n{text}".rstrip() + "\n```"
 
 
+def _details() -> Iterator[str]:
+    yield "## Details"
+    for title, module in _DETAILS.items():
+        text = str(importlib.import_module(module).__doc__).partition("\n\n")[2].strip()
+        yield f"### {title}\n\n{text}"
+
+
 def reference() -> str:
-    return "\n\n".join([_OPENING, *_commands(), *_names()]) + "\n"
+    return "\n\n".join([_OPENING, *_commands(), *_details(), *_names()]) + "\n"
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,32 @@ def test_the_programs_of_a_page_run(name, tiny_model_folder, shapes, tmp_path, m
     programs = [program for program in blocks_in(ROOT / "docs" / name, "python") if "trust_remote_code" not in program]
     assert len(programs) > 1
     exec("\n".join(programs), {})  # tests/modeling_captioning/test_model_folder.py runs the folder's own code.
+
+
+def test_the_tutorial_runs_in_miniature(smolvlm, siglip, captioner, run_app, tmp_path, monkeypatch):
+    for published in (smolvlm, siglip):
+        (tmp_path / published.name).symlink_to(published)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("caption_cli.demo._TUTORIAL_SPLITS", {"train": 12, "test": 3})
+    served = []
+
+    def ask_once(app, _):
+        served.append(run_app(app)("POST", "/caption", Path("shop/test/0.png").read_bytes()).json)
+
+    monkeypatch.setattr("captioner.web.serving.run_until_stopped", ask_once)
+    smaller = {"train": ["--max-steps", 2, "--max-caption-length", 8], "serve": ["--port", 0]}
+    lines = re.findall(r"^captioner (.*)", "".join(blocks_in(ROOT / "docs/tutorial.md", "sh")), re.MULTILINE)
+    for words in map(shlex.split, lines):
+        result = captioner(*words, *smaller.get(words[0], []))
+        assert result.status == 0, result.err
+    assert len(lines) > 5 and "caption" in served[0]
+    assert Path("my-captioner-report/report.html").is_file() and Path("captions.csv").read_text().count("\n") == 4
+
+
+def test_the_readmes_trainers_push_a_model_that_loads(hub, tiny_backbone, shapes_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shapes_folder, "my-photos")
+    program = blocks_in(ROOT / "README.md", "python")[-1].replace('"microsoft/resnet-50"', repr(str(tiny_backbone)))
+    exec(re.sub(r'(Arguments\("\w+")', r"\1, max_steps=2", program).replace("you/", "user/"), names := {})
+    loaded = names["LstmCaptionerForConditionalGeneration"].from_pretrained("user/gpc")
+    assert loaded.word_head.weight.equal(names["model"].word_head.weight.cpu())
