@@ -841,6 +841,9 @@ class Captioner(FolderModel, GenerationMixin):
 
     # Training
 
+    def require_trainable(self) -> None:
+        """Refuses a model that no trainer can take."""
+
     def prepare_for_training(self, rows: Any) -> None:
         """Is called with the training rows before the first step, once the model is on its device."""
 

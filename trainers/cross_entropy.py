@@ -108,6 +108,7 @@ class CaptionTrainer(ValidatingTrainer):
 
     def _adopt(self, model: Any) -> None:
         self.captioner = as_captioner(model, self._given_processor)
+        self.captioner.require_trainable()
         self.record, self._seen_before = record_of(self.captioner), seen_by(self.captioner)
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
             delattr(self, name)  # It was computed for the last model.

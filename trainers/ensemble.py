@@ -122,7 +122,7 @@ class Ensemble(Captioner):
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("An ensemble has no folder, and cannot be trained. Train, save or export each of its models.")
 
-    save_pretrained = require_pushable = require_exportable = backbone_parameters = prepare_for_training = _refuse
+    save_pretrained = require_pushable = require_exportable = require_trainable = _refuse
 
 
 def _refuse_mismatches(members: Sequence[Captioner]) -> None:
