@@ -73,6 +73,11 @@ FILLING_LINES = """for fact, text in facts.items():  # Where a caption repeats a
 """
 
 
+def as_literal(text: str) -> str:
+    """With no backtick in it, a user's text can end neither the string nor the block of code."""
+    return ascii(text).replace("`", r"\x60")
+
+
 def fact_lines(columns: list[str]) -> str:
     """Sets `facts` and `lines`. As JSON in ASCII, no name can end the line or the block."""
     facts = json.dumps(dict.fromkeys(columns, "..."))
@@ -86,8 +91,7 @@ def likely_word_lines(folder: str, tower: str, side: int | str) -> str:
 
 
 def stock_usage(model: dict[str, Any]) -> str:
-    # As a literal that holds no backtick, the prompt can end neither the string nor the block of code.
-    prompt, family = ascii(model["prompt"]).replace("`", r"\x60"), model["family"]
+    prompt, family = as_literal(model["prompt"]), model["family"]
     hints = fact_lines(model["context_columns"]) if "context_columns" in model else ""
     if "likely_words" in model:
         hints = (hints or "lines = []\n") + likely_word_lines("name", model["word_tower"], "tower.config.image_size")

@@ -28,6 +28,7 @@ from dataset_scripts.loading import to_datasets
 from dataset_scripts.readers.annotations import read_for_model
 from dataset_scripts.schema import MODEL_CAPTIONS, all_captions, has_stored_features, with_column, with_more_rows
 from dataset_scripts.selection import keep_inputs, rows_where, without_copies_of
+from model_cards.usage import as_literal
 from modeling_captioning import modeling_vlm
 from modeling_captioning.model_folder import follow_umask, pinned, quiet_loading
 from modeling_captioning.modeling_base import Captioner
@@ -79,7 +80,7 @@ def write_merged(model: Captioner, folder: Path, source: Any, read_options: dict
     request = "\n".join(f"{name}: ..." for name in columns) if columns else "Describe it."
     usage = _USAGE.format(
         facts=" Known facts go in as lines of the message." if columns else "",
-        request=ascii(request).replace("`", r"\x60"),
+        request=as_literal(request),
         pictures=counted(len(lessons), "picture"),
         scores=facts["verdict"],
     )

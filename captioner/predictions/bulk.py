@@ -25,7 +25,7 @@ from dataset_scripts.schema import Locator, is_locator, parse_locator
 from dataset_scripts.stored_features import FeatureIndex, read_features
 from dataset_scripts.tables.arrow import read_dataset, stored_picture
 from dataset_scripts.tables.table import Table
-from modeling_captioning.devices import FEATURES_ADVICE, read_ahead
+from modeling_captioning.devices import FEATURES_ADVICE, best_device, read_ahead
 from modeling_captioning.media import MEDIA_SUFFIXES, MediaError, is_url
 from modeling_captioning.media_clips import natural_order
 from modeling_captioning.pipeline_captioning import BatchLimit
@@ -165,7 +165,7 @@ def captioned_by_all(
     from accelerate import PartialState
     from accelerate.utils import gather_object
 
-    processes = PartialState(cpu=not torch.accelerator.is_available())
+    processes = PartialState(cpu=best_device().type == "cpu")
     if len(set(gather_object([short_digest("\0".join(inputs))]))) > 1:
         raise ValueError("The processes see different inputs or outputs. All nodes must share those folders.")
     share = dict(islice(inputs.items(), processes.process_index, None, processes.num_processes))

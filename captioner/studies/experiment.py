@@ -38,6 +38,7 @@ from dataset_scripts.loading import to_datasets
 from dataset_scripts.readers.format import is_official_split
 from dataset_scripts.schema import without_model_captions
 from dataset_scripts.selection import hold_out, keep_captions, keep_inputs, with_copies_grouped, without_copies_of
+from modeling_captioning.devices import best_device
 from modeling_captioning.modeling_base import Captioner
 from modeling_captioning.pipeline_captioning import BatchLimit
 from trainers import CaptionTrainingArguments
@@ -192,7 +193,7 @@ def summary_of(record: Json) -> Json:
 
 
 def load_trained(model: Path | Captioner) -> Captioner:
-    return as_captioner(model).to(PartialState(cpu=not torch.accelerator.is_available()).device)
+    return as_captioner(model).to(PartialState(cpu=best_device().type == "cpu").device)
 
 
 def captions_of(model: Captioner, rows: Dataset, batch_size: int) -> list[str]:
